@@ -1,0 +1,63 @@
+"""The command group: one place for errors, warnings and exit statuses."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from dumpdb import __version__
+from dumpdb.errors import DumpdbError, DumpdbWarning, IncompleteDumpError
+from dumpdb.text import printable
+
+CHECK_FAILED, UNUSABLE, INTERRUPTED = 1, 2, 130
+
+
+def say(message: str) -> None:
+    """Everything but rows goes to stderr."""
+    click.echo(printable(message), err=True)
+
+
+class _Commands(click.Group):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.long_names: dict[str, str] = {}
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return super().get_command(ctx, self.long_names.get(cmd_name, cmd_name))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("always", DumpdbWarning)
+                warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+                try:
+                    return super().invoke(ctx)
+                finally:
+                    sys.stdout.flush()
+        except DumpdbError as error:
+            say(f"Error: {error}")
+            ctx.exit(CHECK_FAILED if isinstance(error, IncompleteDumpError) else UNUSABLE)
+        except BrokenPipeError:  # The reader, such as head, has seen enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(0)
+        except OSError as error:
+            say(f"Error: {error.filename or 'The output'} cannot be used: {error.strerror or error}.")
+            ctx.exit(UNUSABLE)
+        except (KeyboardInterrupt, RuntimeError) as error:
+            # DuckDB turns Ctrl-C during a query into a RuntimeError.
+            if isinstance(error, RuntimeError) and "interrupted" not in str(error).lower():
+                raise
+            say("Interrupted.")
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="dumpdb")
+def cli() -> None:
+    """Index TensorFlow debugger dumps into DuckDB, and find where a NaN came from."""
+
+
+def main() -> None:
+    cli(prog_name="dumpdb")

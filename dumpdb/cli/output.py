@@ -1,0 +1,116 @@
+"""Prints rows as a table, CSV, JSON or JSON Lines. Text from a dump stays text in each."""
+
+import csv
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+
+from dumpdb.cli.app import say
+from dumpdb.query.rows import Answer
+from dumpdb.text import counted, printable
+
+FORMATS = ("table", "csv", "json", "jsonl")
+TERMINAL_ROWS = 100
+_ALIGNED_ROWS = 10_000  # A longer table takes its column widths from this many rows, and streams the rest.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+Values = Iterable[Sequence[Any]]
+
+
+def print_answer(answer: Answer[Any], output_format: str, brief: Sequence[str] = ()) -> None:
+    """A table shows only the `brief` columns, if there are any; the other formats show all."""
+    columns = brief if brief and output_format == "table" else answer.columns
+    print_rows(columns, ([getattr(row, column) for column in columns] for row in answer), output_format)
+    for note in answer.notes:
+        say(note)
+
+
+def print_rows(columns: Sequence[str], rows: Values, output_format: str) -> None:
+    {"table": _table, "csv": _csv, "json": _json, "jsonl": _json_lines}[output_format](columns, rows)
+
+
+def plain(value: Any) -> Any:
+    """The value in types that strict JSON has."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, complex):
+        return [plain(value.real), plain(value.imag)]
+    return float(value) if isinstance(value, Decimal) else str(value)
+
+
+def _objects(columns: Sequence[str], rows: Values) -> Iterable[str]:
+    keys: list[str] = []
+    for column in columns:  # A join can give two columns one name, and an object would keep only the last.
+        keys.append(next(key for n in range(len(columns)) if (key := f"{column}_{n}" if n else column) not in keys))
+    return (json.dumps(dict(zip(keys, map(plain, row), strict=True))) for row in rows)
+
+
+def _json(columns: Sequence[str], rows: Values) -> None:
+    separator = "["
+    for text in _objects(columns, rows):
+        sys.stdout.write(separator + text)
+        separator = ",\n "
+    sys.stdout.write("[]\n" if separator == "[" else "]\n")
+
+
+def _json_lines(columns: Sequence[str], rows: Values) -> None:
+    sys.stdout.writelines(text + "\n" for text in _objects(columns, rows))
+
+
+def _csv(columns: Sequence[str], rows: Values) -> None:
+    on_terminal = sys.stdout.isatty()
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, str | bytes):
+            text = plain(value)
+            text = "'" + text if text.startswith(_FORMULA_STARTS) else text  # A spreadsheet would run it.
+            return printable(text) if on_terminal else text
+        return json.dumps(plain(value)) if isinstance(value, bool | list | tuple | Mapping) else plain(value)
+
+    writer = csv.writer(_UnixLines())  # With its own line ending, the writer quotes both kinds of line break.
+    writer.writerow(map(cell, columns))
+    writer.writerows(map(cell, row) for row in rows)
+
+
+class _UnixLines:
+    def write(self, line: str) -> None:
+        sys.stdout.write(line.removesuffix("\r\n") + "\n")
+
+
+def _table(columns: Sequence[str], rows: Values) -> None:
+    rest, on_terminal = iter(rows), sys.stdout.isatty()
+    first = list(islice(rest, TERMINAL_ROWS if on_terminal else _ALIGNED_ROWS))
+    header, cells = [printable(column) for column in columns], [[_cell(value) for value in row] for row in first]
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+    numeric = [any(type(row[index]) in (int, float) for row in first) for index in range(len(columns))]
+
+    def line(texts: Iterable[str]) -> str:
+        padded = (t.rjust(w) if right else t.ljust(w) for t, w, right in zip(texts, widths, numeric, strict=True))
+        return "  ".join(padded).rstrip() + "\n"
+
+    sys.stdout.writelines(map(line, [header, ["-" * width for width in widths], *cells]))
+    if not on_terminal:
+        sys.stdout.writelines(line(map(_cell, row)) for row in rest)
+    elif left_out := sum(1 for _ in rest):
+        say(f"{counted(left_out, 'more row')} left out. Pipe the output, or use --format, to see all.")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float) and math.isfinite(value):
+        return f"{value:.6g}"
+    value = plain(value)
+    if isinstance(value, str):
+        return printable(value)
+    return "NULL" if value is None else printable(json.dumps(value, ensure_ascii=False))

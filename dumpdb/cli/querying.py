@@ -1,0 +1,100 @@
+"""Commands that ask about whole dumps."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from dumpdb.cli import options
+from dumpdb.cli.app import cli, say
+from dumpdb.cli.filters import resolve_filter
+from dumpdb.cli.output import print_answer, print_rows
+from dumpdb.database import Database
+from dumpdb.query.datum import Datum
+from dumpdb.query.session import query_errors
+from dumpdb.text import counted
+
+_PROBLEMS_SHOWN = 20
+
+
+def data_columns(rows: Sequence[Datum], *more: str) -> list[str]:
+    """The columns of `data` that fit a terminal. Those that tell rows apart are shown only where they do."""
+    telling = [name for name in ("dump", "device", "debug_op", "occurrence") if len({row[name] for row in rows}) > 1]
+    first = [name for name in telling if name == "dump"]
+    return [*first, "run", "rel_timestamp", "tensor_name", *telling[len(first) :], "op_type", "dtype", "shape", *more]
+
+
+@cli.command()
+@options.rows_in_scope
+def info(db: Database, output_format: str, dump: str | None, run: int | None) -> None:
+    """Show the dumps with their runs, sizes and problems."""
+    dumps = db.info(dump=dump, run=run)
+    print_answer(dumps, output_format)
+    if output_format == "table" and (problems := db.problems(dump=dump, run=run)):
+        click.echo()
+        print_rows(problems.columns, (list(row.values()) for row in problems[:_PROBLEMS_SHOWN]), "table")
+        if more := problems[_PROBLEMS_SHOWN:]:
+            say(f"{counted(len(more), 'more problem')}: see `dumpdb sql 'FROM problems'`.")
+
+
+@cli.command()
+@click.argument("query")
+@options.database
+@options.output_format
+def sql(query: str, db: Database, output_format: str) -> None:
+    """Run any SQL on the database, which is opened read-only. A QUERY of - is read from standard input."""
+    relation = db.sql(sys.stdin.read() if query == "-" else query)
+    if relation is None:
+        return
+    with query_errors():
+        columns = relation.columns
+        zoned = [str(kind) == "TIMESTAMP WITH TIME ZONE" for kind in relation.types]
+        if any(zoned):  # As Python objects these need pytz.
+            relation = relation.project(", ".join(f"#{n}{'::VARCHAR' * cast}" for n, cast in enumerate(zoned, 1)))
+        print_rows(columns, _streamed(relation), output_format)
+
+
+def _streamed(relation: Any) -> Iterable[Sequence[Any]]:
+    if hasattr(type(relation), "iter_rows"):
+        return iter(relation.iter_rows())
+    return iter(relation.fetchone, None)  # DuckDB 1, the last for Python 3.10.
+
+
+@cli.command()
+@click.argument("tensor_filter", metavar="[FILTER]", required=False)
+@click.option("--where", metavar="SQL", help="A condition on the columns of data.")
+@click.option("--first", type=click.IntRange(min=0), default=0, metavar="N", help="Only the first N.")
+@options.exclude_node_names
+@options.device
+@options.check
+@options.rows_in_scope
+def find(
+    tensor_filter: str | None,
+    where: str | None,
+    first: int,
+    exclude_node_names: str | None,
+    device: str | None,
+    check: bool,
+    db: Database,
+    output_format: str,
+    dump: str | None,
+    run: int | None,
+) -> None:
+    """List the tensors that pass a filter, in time order.
+
+    FILTER is a filter's name, a SQL condition or module:function. Without it and without --where, it is
+    has_inf_or_nan.
+    """
+    chosen = resolve_filter(tensor_filter or ("true" if where else "has_inf_or_nan"))
+    found = db.find(chosen, first, device, exclude_node_names, where=where, dump=dump, run=run)
+    print_answer(found, output_format, data_columns(found, "nan_count", "pos_inf_count", "neg_inf_count", "min", "max"))
+    options.exit_if_failed(found, check)
+
+
+@cli.command()
+@click.argument("directory", metavar="DIR")
+@options.rows_in_scope
+def export(directory: str, db: Database, output_format: str, dump: str | None, run: int | None) -> None:
+    """Write the tables as DIR/<table>.parquet."""
+    print_answer(db.export(directory, dump=dump, run=run), output_format)

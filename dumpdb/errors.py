@@ -1,0 +1,43 @@
+"""What dumpdb raises and warns of."""
+
+import warnings
+
+
+class DumpdbError(Exception):
+    """The base of every error that dumpdb raises on purpose. The message says what to do next."""
+
+
+class InputError(DumpdbError):
+    """A dump, a file or an argument cannot be used."""
+
+
+class NotFoundError(DumpdbError, LookupError):
+    """The database has no such dump, run, node, tensor or filter."""
+
+
+class QueryError(DumpdbError):
+    """DuckDB refused a piece of SQL."""
+
+
+class StoreError(DumpdbError):
+    """The database file cannot be opened or written."""
+
+
+class BusyError(StoreError):
+    """Another process holds the database file."""
+
+
+class TensorUnavailableError(DumpdbError):
+    """A tensor's values were never recorded, or its file has gone or changed."""
+
+
+class IncompleteDumpError(DumpdbError):
+    """A strict ingest met a loss. Everything that could be read is in the database."""
+
+
+class DumpdbWarning(UserWarning):
+    """An answer holds, but with a reservation."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DumpdbWarning, stacklevel=3)

@@ -1,0 +1,13 @@
+"""Bytes to Arrow. Each dump format is a package that offers what `Format` describes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from dumpdb.formats.interface import Format
+
+FORMAT_NAMES = ("tfdbg",)
+
+
+def format_named(name: str) -> "Format":
+    return cast("Format", import_module(f"{__name__}.{name}.reader"))

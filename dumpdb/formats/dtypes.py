@@ -1,0 +1,84 @@
+"""TensorFlow's data type codes."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dumpdb.formats.problems import Damaged
+
+
+class DType(NamedTuple):
+    name: str  # NumPy's name, or TensorFlow's where NumPy has none.
+    item_size: int  # 0 where elements have no fixed size.
+    typed_field: str = ""  # Where a Tensor message keeps elements when it has no `tensor_content`.
+
+    @property
+    def numeric(self) -> bool:
+        return self.item_size > 0
+
+
+STRING = DType("object", 0, "string_val")
+RESOURCE = DType("resource", 0, "resource_handle_val")
+VARIANT = DType("variant", 0, "variant_val")
+_REF_OFFSET = 100
+
+_BY_CODE = {
+    1: DType("float32", 4, "float_val"),
+    2: DType("float64", 8, "double_val"),
+    3: DType("int32", 4, "int_val"),
+    4: DType("uint8", 1, "int_val"),
+    5: DType("int16", 2, "int_val"),
+    6: DType("int8", 1, "int_val"),
+    7: STRING,
+    8: DType("complex64", 8, "scomplex_val"),
+    9: DType("int64", 8, "int64_val"),
+    10: DType("bool", 1, "bool_val"),
+    11: DType("qint8", 1, "int_val"),
+    12: DType("quint8", 1, "int_val"),
+    13: DType("qint32", 4, "int_val"),
+    14: DType("bfloat16", 2, "half_val"),
+    15: DType("qint16", 2, "int_val"),
+    16: DType("quint16", 2, "int_val"),
+    17: DType("uint16", 2, "int_val"),
+    18: DType("complex128", 16, "dcomplex_val"),
+    19: DType("float16", 2, "half_val"),
+    20: RESOURCE,
+    21: VARIANT,
+    22: DType("uint32", 4, "uint32_val"),
+    23: DType("uint64", 8, "uint64_val"),
+    24: DType("float8_e5m2", 1, "float8_val"),
+    25: DType("float8_e4m3fn", 1, "float8_val"),
+    26: DType("float8_e4m3fnuz", 1, "float8_val"),
+    27: DType("float8_e4m3b11fnuz", 1, "float8_val"),
+    28: DType("float8_e5m2fnuz", 1, "float8_val"),
+    29: DType("int4", 1, "int_val"),
+    30: DType("uint4", 1, "int_val"),
+    31: DType("int2", 1, "int_val"),
+    32: DType("uint2", 1, "int_val"),
+    33: DType("float4_e2m1fn", 1, "float8_val"),
+}
+
+
+def dtype_of(code: int) -> DType:
+    if code not in _BY_CODE:
+        raise Damaged(f"holds data type {code}, which this dumpdb does not know", "unknown_dtype")
+    return _BY_CODE[code]
+
+
+def dtype_name(code: int) -> str:
+    """Also for the reference types of graph attributes, and for codes that are not known."""
+    if code - _REF_OFFSET in _BY_CODE:
+        return _BY_CODE[code - _REF_OFFSET].name + "_ref"
+    return _BY_CODE[code].name if code in _BY_CODE else f"dtype_{code}"
+
+
+@cache
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    """Quantized types come as the plain integers that they are stored as."""
+    name = dtype.name.removeprefix("q")
+    if name in ("bool", "object") or hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))

@@ -1,0 +1,79 @@
+"""How a format tells the indexer what there is to read, without reading it itself."""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from dumpdb.formats.values import StoredTensor
+from dumpdb.sources.base import Listing, Source, Stamp
+from dumpdb.sources.links import LinkGuard
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a dump that stands alone and holds whole runs, such as one run directory."""
+
+    format: str
+    directory: str
+    name: str = ""  # Tells apart the parts that share a directory.
+    foreign: frozenset[str] = frozenset()  # Entries of the directory that belong to something else.
+
+
+@dataclass
+class Claim:
+    """What a format recognises in a directory. Entries that no format takes are searched further, or are strays."""
+
+    parts: list[Part] = field(default_factory=list)
+    taken: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Rows:
+    """The result of reading: Arrow tables by name, with the schemas of `tables.py`."""
+
+    tables: dict[str, pa.Table] = field(default_factory=dict)
+    files_read: int = 0
+
+
+@dataclass
+class Context:
+    """What a plan needs to know. It stays with the indexer; only `source` travels to workers."""
+
+    source: Source  # Rooted at the part's directory.
+    links: LinkGuard
+    statistics: bool
+    state: str | None  # What the part's last plan returned. None for a part not seen before.
+    revisit: bool  # Yield the part's runs and problems even if no file has changed.
+    indexed: Callable[[], Mapping[str, Stamp | None]]  # Files with rows; None for one that is to be read again.
+
+
+@dataclass
+class Ask:
+    """Runs a pure function on a worker, and resumes the plan with its result."""
+
+    work: Callable[[], Any]
+
+
+@dataclass
+class Read:
+    """Runs a pure function on a worker and stores its rows, while the plan goes on."""
+
+    work: Callable[[], Rows]
+    files: int = 0
+
+
+# A plan that changes anything yields all of the part's runs and problems, and returns the state to remember.
+Plan = Generator[Ask | Read | Rows, Any, str]
+
+
+class Format(Protocol):
+    def claim(self, source: Source, directory: str, listing: Listing) -> Claim:
+        """Recognises parts from the entries of one directory."""
+
+    def plan(self, part: Part, context: Context) -> Plan:
+        """The steps that read what is new in a part."""
+
+    def locate(self, source: Source, path: str, file_offset: int, output_slot: int) -> StoredTensor:
+        """Finds one tensor again. Raises OSError or Damaged."""

@@ -1,0 +1,99 @@
+"""Counts and moments of runs of numbers, many runs at a time. One row of the result per run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dumpdb.formats.dtypes import DType, numpy_dtype
+
+Moments = NDArray[np.float64]
+# The last four cover finite elements only, and are NaN where there are none.
+NAN, POS_INF, NEG_INF, ZERO, FINITE, MIN, MAX, MEAN, STD = range(9)
+WIDTH = 9
+
+_CACHED_ELEMENTS = 1 << 16  # As float64, this many stay in a core's cache through all passes.
+
+
+def of_spans(buffer: bytes | bytearray, starts: Sequence[int], lengths: Sequence[int], dtype: DType) -> Moments:
+    """Spans are in bytes, and none is empty."""
+    view, numpy_type = memoryview(buffer), numpy_dtype(dtype)
+    step = _CACHED_ELEMENTS * dtype.item_size
+    result = np.empty((len(starts), WIDTH))
+
+    def measure(spans: list[memoryview]) -> Moments:
+        counts = np.array([len(span) for span in spans]) // dtype.item_size
+        return _of_runs(np.frombuffer(b"".join(spans), numpy_type), counts)
+
+    # A NumPy call per small tensor would cost more than reading it, so small spans are measured together.
+    group: dict[int, memoryview] = {}
+    grouped_bytes = 0
+    for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        span = view[start : start + length]
+        if length > step:
+            result[index] = merge(np.vstack([measure([span[at : at + step]]) for at in range(0, length, step)]))
+        else:
+            group[index] = span
+            grouped_bytes += length
+        if group and (grouped_bytes >= step or index == len(starts) - 1):
+            result[list(group)] = measure(list(group.values()))
+            group, grouped_bytes = {}, 0
+    return result
+
+
+def merge(pieces: Moments) -> Moments:
+    """The row of a whole, from the rows of its pieces."""
+    whole = np.full(WIDTH, np.nan)
+    whole[:MIN] = pieces[:, :MIN].sum(axis=0)
+    pieces = pieces[pieces[:, FINITE] > 0]
+    if len(pieces):
+        whole[MIN], whole[MAX] = pieces[:, MIN].min(), pieces[:, MAX].max()
+        scale = _scale(whole[MIN], whole[MAX])
+        weights, means = pieces[:, FINITE] / whole[FINITE], pieces[:, MEAN] / scale
+        mean = np.clip((weights * means).sum(), whole[MIN] / scale, whole[MAX] / scale)
+        variance = (weights * ((pieces[:, STD] / scale) ** 2 + (means - mean) ** 2)).sum()
+        whole[MEAN], whole[STD] = mean * scale, np.sqrt(variance) * scale
+    return whole
+
+
+@np.errstate(all="ignore")
+def _of_runs(values: NDArray[Any], counts: NDArray[np.int64]) -> Moments:
+    starts = np.cumsum(counts) - counts
+    result = np.zeros((len(counts), WIDTH))
+
+    def count(flags: NDArray[np.bool_]) -> NDArray[np.int64]:
+        return np.add.reduceat(flags, starts, dtype=np.int64)
+
+    is_complex = values.dtype.kind == "c"
+    wide = values.astype(np.complex128 if is_complex else np.float64)
+    finite = np.isfinite(wide)
+    all_finite = finite.all()
+    result[:, ZERO] = count(wide == 0)
+    result[:, FINITE] = counts if all_finite else count(finite)
+    if not all_finite:
+        positive = (wide.real == np.inf) | (wide.imag == np.inf)
+        result[:, NAN] = count(np.isnan(wide))
+        result[:, POS_INF] = count(positive)
+        result[:, NEG_INF] = count(np.isinf(wide) & ~positive)
+    if is_complex:
+        wide = np.minimum(np.abs(wide), np.finfo(np.float64).max)
+
+    def finite_or(filler: float, numbers: NDArray[Any]) -> NDArray[Any]:
+        return numbers if all_finite else np.where(finite, numbers, filler)
+
+    low = result[:, MIN] = np.minimum.reduceat(finite_or(np.inf, wide), starts)
+    high = result[:, MAX] = np.maximum.reduceat(finite_or(-np.inf, wide), starts)
+    scale = _scale(low, high)
+    wide /= np.repeat(scale, counts)
+    mean = np.clip(np.add.reduceat(finite_or(0, wide), starts) / result[:, FINITE], low / scale, high / scale)
+    wide -= np.repeat(mean, counts)
+    result[:, MEAN] = mean * scale
+    result[:, STD] = np.sqrt(np.add.reduceat(finite_or(0, wide * wide), starts) / result[:, FINITE]) * scale
+    result[result[:, FINITE] == 0, MIN:] = np.nan
+    return result
+
+
+def _scale(low: Any, high: Any) -> Any:
+    """A power of two near the largest magnitude. Dividing by it is exact, and keeps float64 squares in range."""
+    return np.ldexp(0.5, np.frexp(np.maximum(np.abs(low), np.abs(high)))[1])

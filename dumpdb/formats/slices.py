@@ -1,0 +1,63 @@
+"""Reads part of a large tensor without reading the rest."""
+
+import math
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dumpdb.formats.dtypes import numpy_dtype
+from dumpdb.formats.values import StoredTensor
+
+_WINDOW_BYTES = 1 << 20  # Up to this much is read in one piece, gaps included, to save seeks.
+
+
+def read_slice(file: BinaryIO, tensor: StoredTensor, index: Any) -> NDArray[Any]:
+    """Integers and slices narrow what is read; any other kind of index reads whole axes."""
+    dtype = numpy_dtype(tensor.dtype)
+    ranges, rest = _narrow(index if isinstance(index, tuple) else (index,), tensor.shape)
+    box = np.empty([len(axis) for axis in ranges], dtype)
+    if box.size:
+        _fill(box, file, tensor.offset, tensor.shape, ranges)
+    return np.asarray(box[rest], dtype)
+
+
+def _narrow(index: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[list[range], tuple[Any, ...]]:
+    """An ascending range for each axis, and the index that takes the result from the box that they span."""
+    ranges = [range(size) for size in shape]
+    if not all(
+        item is None or item is ... or type(item) in (int, slice) or isinstance(item, np.integer) for item in index
+    ):
+        return ranges, index
+    np.broadcast_to(np.empty((), bool), shape)[index]  # Lets NumPy word the error for a bad index.
+    rest: list[Any] = []
+    axis = 0
+    for item in index:
+        if item is None or item is ...:
+            rest.append(item)
+            axis += 0 if item is None else len(shape) - sum(other is not None and other is not ... for other in index)
+            continue
+        chosen = ranges[axis][item]
+        if isinstance(chosen, range):
+            ranges[axis] = chosen if chosen.step > 0 else chosen[::-1]
+            rest.append(slice(None, None, 1 if chosen.step > 0 else -1))
+        else:
+            ranges[axis] = range(chosen, chosen + 1)
+            rest.append(0)
+        axis += 1
+    return ranges, tuple(rest)
+
+
+def _fill(box: NDArray[Any], file: BinaryIO, offset: int, shape: tuple[int, ...], ranges: list[range]) -> None:
+    rows, row_bytes = ranges[0], math.prod(shape[1:]) * box.itemsize
+    if row_bytes > _WINDOW_BYTES:
+        for position, row in enumerate(rows):
+            _fill(box[position], file, offset + row * row_bytes, shape[1:], ranges[1:])
+        return
+    inner = tuple(slice(axis.start, axis.stop, axis.step) for axis in ranges[1:])
+    at_once = max(1, _WINDOW_BYTES // (row_bytes * rows.step))
+    for position in range(0, len(rows), at_once):
+        some = rows[position : position + at_once]
+        file.seek(offset + some[0] * row_bytes)
+        window = np.frombuffer(file.read((some[-1] - some[0] + 1) * row_bytes), box.dtype).reshape(-1, *shape[1:])
+        box[position : position + at_once] = window[(slice(None, None, rows.step), *inner)]

@@ -1,0 +1,99 @@
+"""The statistics columns of a batch of tensors."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from dumpdb.formats import moments
+from dumpdb.formats.dtypes import VARIANT, DType
+from dumpdb.formats.problems import Damaged
+from dumpdb.formats.values import StoredTensor, checksum
+
+COLUMNS = (
+    *("initialized", "has_inf_or_nan", "element_count", "nan_count", "pos_inf_count", "neg_inf_count"),
+    *("zero_count", "min", "max", "mean", "std", "l2_norm"),
+)
+STREAM_BYTES = 512 << 10  # Each piece is read, hashed and measured while it is still in the core's cache.
+
+Selection = Sequence[int] | NDArray[Any] | int | slice
+
+
+class Statistics:
+    """Every column is float64, where NaN means not known. The store derives `has_inf_or_nan` from the counts."""
+
+    def __init__(self, count: int) -> None:
+        self.columns: dict[str, NDArray[Any]] = {name: np.full(count, np.nan) for name in COLUMNS}
+        self.columns["checksum"] = np.zeros(count, np.uint64)
+
+    def set(self, rows: Selection, **values: Any) -> None:
+        for name, value in values.items():
+            self.columns[name][rows] = value
+
+    def set_moments(self, rows: Selection, measured: moments.Moments) -> None:
+        nan, pos_inf, neg_inf, zero, finite, low, high, mean, std = measured.T
+        with np.errstate(over="ignore"):
+            l2_norm = np.sqrt(finite) * np.hypot(mean, std)
+        self.set(rows, nan_count=nan, pos_inf_count=pos_inf, neg_inf_count=neg_inf, zero_count=zero)
+        self.set(rows, min=low, max=high, mean=mean, std=std, l2_norm=l2_norm)
+
+    def measure(
+        self, rows: Sequence[int], tensors: Sequence[StoredTensor], buffer: bytes | bytearray, bases: Sequence[int]
+    ) -> None:
+        """For tensors in memory: each one's offset counts from its base in `buffer`."""
+        view = memoryview(buffer)
+        spans: defaultdict[DType, list[tuple[int, int, int]]] = defaultdict(list)
+        checksums = []
+        for row, tensor, base in zip(rows, tensors, bases, strict=True):
+            if tensor.length:
+                start = base + tensor.offset
+                spans[tensor.dtype].append((row, start, tensor.length))
+                checksums.append(checksum(view[start : start + tensor.length]))
+            else:
+                self._measure_inline(row, tensor)
+                checksums.append(checksum(tensor.inline))
+        self.set(rows, checksum=checksums)
+        for dtype, found in spans.items():
+            selected, starts, lengths = (list(column) for column in zip(*found, strict=True))
+            if dtype.numeric:
+                self.set_moments(selected, moments.of_spans(buffer, starts, lengths, dtype))
+            else:
+                self._set_not_numbers(selected, dtype)
+
+    def measure_file(self, row: int, tensor: StoredTensor, file: BinaryIO) -> None:
+        """For a tensor of any size, in constant memory."""
+        if not tensor.length:
+            self.measure([row], [tensor], b"", [0])
+            return
+        digest, pieces = xxhash.xxh3_64(), []
+        file.seek(tensor.offset)
+        for done in range(0, tensor.length, STREAM_BYTES):
+            wanted = min(STREAM_BYTES, tensor.length - done)
+            piece = file.read(wanted)
+            if len(piece) < wanted:
+                raise Damaged("shrank while it was being read", "torn_file")
+            digest.update(piece)
+            if tensor.dtype.numeric:
+                pieces.append(moments.of_spans(piece, [0], [wanted], tensor.dtype))
+        self.set(row, checksum=digest.intdigest())
+        if pieces:
+            self.set_moments(row, moments.merge(np.vstack(pieces)))
+        else:
+            self._set_not_numbers(row, tensor.dtype)
+
+    def _measure_inline(self, row: int, tensor: StoredTensor) -> None:
+        if not tensor.initialized:
+            self.set(row, has_inf_or_nan=False)
+        elif not tensor.element_count:
+            self.set(row, nan_count=0, pos_inf_count=0, neg_inf_count=0, zero_count=0)
+        elif tensor.dtype.numeric:
+            self.set_moments(row, moments.of_spans(tensor.inline, [0], [len(tensor.inline)], tensor.dtype)[0])
+        else:
+            self._set_not_numbers(row, tensor.dtype)
+
+    def _set_not_numbers(self, rows: Selection, dtype: DType) -> None:
+        if dtype != VARIANT:  # A variant can hold tensors of its own, so its counts stay unknown.
+            self.set(rows, nan_count=0, pos_inf_count=0, neg_inf_count=0)

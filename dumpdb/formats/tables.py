@@ -1,0 +1,115 @@
+"""The Arrow tables that every format yields. sql/schema.sql says what each column means."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import xxhash
+
+from dumpdb.formats.columns import table_of_rows
+
+_TEXT, _INT, _LONG, _DOUBLE, _FLAG = pa.string(), pa.int32(), pa.int64(), pa.float64(), pa.bool_()
+_TEXTS = pa.list_(_TEXT)
+
+
+class Layout(NamedTuple):
+    """All that a tensor has in common with its dumps in other steps, which leaves only numbers per tensor."""
+
+    device: str
+    node_name: str
+    output_slot: int
+    debug_op: str
+    path_stem: str
+    stamped: bool
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    has_values: bool
+
+    def identity(self) -> int:
+        return xxhash.xxh3_64_intdigest(ascii(tuple(self)).encode()) >> 1
+
+
+class Run(NamedTuple):
+    started: int | None
+    graph_id: int | None = None
+    graph_expected: bool = True
+    global_step: int | None = None
+    feeds: Sequence[str] | None = None
+    fetches: Sequence[str] | None = None
+    targets: Sequence[str] | None = None
+    run_key: str | None = None
+    session_run_index: int | None = None
+    executor_step_index: int | None = None
+    fetches_info: str | None = None
+    feed_keys_info: str | None = None
+    graph_files: Sequence[str] = ()
+
+
+class Node(NamedTuple):
+    device: str
+    node_name: str
+    op_type: str
+    attributes: str
+
+
+class Edge(NamedTuple):
+    src_device: str
+    src_node: str
+    src_slot: int | None
+    dst_device: str
+    dst_node: str
+    dst_index: int | None
+    kind: str
+
+
+class Watch(NamedTuple):
+    device: str
+    node_name: str
+    output_slot: int
+    debug_op: str
+    watch_key: str
+    gated_grpc: bool = False
+    mute_if_healthy: bool = False
+    lower_bound: float | None = None
+    upper_bound: float | None = None
+
+
+def _schema(names: Iterable[str], *types: pa.DataType) -> pa.Schema:
+    return pa.schema(list(zip(names, types, strict=True)))
+
+
+SCHEMAS = {
+    "layouts": _schema(
+        ("layout_id", *Layout._fields), _LONG, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _FLAG, _TEXT, pa.list_(_LONG), _FLAG
+    ),
+    "tensors": pa.schema(
+        dict.fromkeys(("layout_id", "timestamp", "collision", "file_offset", "dump_size_bytes", "modified_ns"), _LONG)
+        | {"checksum": pa.uint64()}
+        | dict.fromkeys(("measured", "initialized", "has_inf_or_nan"), _FLAG)
+        | dict.fromkeys(("element_count", "nan_count", "pos_inf_count", "neg_inf_count", "zero_count"), _LONG)
+        | dict.fromkeys(("min", "max", "mean", "std", "l2_norm"), _DOUBLE)
+    ),
+    "runs": _schema(
+        Run._fields, _LONG, _LONG, _FLAG, _LONG, _TEXTS, _TEXTS, _TEXTS, _TEXT, _LONG, _LONG, _TEXT, _TEXT, _TEXTS
+    ),
+    "nodes": _schema(("graph_id", *Node._fields), _LONG, _TEXT, _TEXT, _TEXT, _TEXT),
+    "edges": _schema(("graph_id", *Edge._fields), _LONG, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _INT, _TEXT),
+    "watches": _schema(
+        ("graph_id", *Watch._fields), _LONG, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _FLAG, _FLAG, _DOUBLE, _DOUBLE
+    ),
+    "problems": _schema(("path", "severity", "kind", "message", "timestamp"), _TEXT, _TEXT, _TEXT, _TEXT, _LONG),
+    "withdrawn": _schema(("path",), _TEXT),  # Files whose rows no longer hold.
+}
+
+
+def table(name: str, rows: Iterable[Sequence[Any]]) -> pa.Table:
+    return table_of_rows(SCHEMAS[name], rows)
+
+
+def graph_identity(description: object) -> int:
+    """53 bits, so that the id survives JSON readers that hold every number as a double."""
+    return xxhash.xxh3_64_intdigest(ascii(description).encode()) >> 11
+
+
+def graph_tables(graph_id: int, **rows: Iterable[Sequence[Any]]) -> dict[str, pa.Table]:
+    return {name: table(name, ((graph_id, *row) for row in items)) for name, items in rows.items()}

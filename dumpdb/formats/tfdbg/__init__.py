@@ -1,0 +1,1 @@
+"""The dumps of tfdbg, TensorFlow's debugger for sessions: one file per tensor."""

@@ -1,0 +1,80 @@
+"""Reads the Event in a tensor file, all but the tensor's elements."""
+
+import json
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from dumpdb.formats.dtypes import STRING
+from dumpdb.formats.problems import Damaged
+from dumpdb.formats.protos import Message, parse
+from dumpdb.formats.values import StoredTensor, describe
+from dumpdb.formats.wire import find_field
+from dumpdb.sources.base import Source
+
+MAX_ENVELOPE_BYTES = 128 << 20  # All but the elements of numeric tensors is held in memory; that includes strings.
+
+_SUMMARY, _VALUE, _TENSOR, _CONTENT = 5, 1, 8, 4
+
+
+@dataclass(frozen=True)
+class TensorEvent:
+    device: str  # Empty before TensorFlow 1.3.
+    node_name: str
+    output_slot: int
+    debug_op: str
+    tensor: StoredTensor
+
+
+def read_event(file: BinaryIO, size: int) -> TensorEvent:
+    if size == 0:
+        raise Damaged("is empty", "empty_file")
+    start, end = 0, size
+    around = []  # At each level, the bytes before and after the field that leads to the tensor.
+    for number in (_SUMMARY, _VALUE, _TENSOR):
+        found = find_field(file, start, end, number)
+        if found is None:
+            raise Damaged("is cut short or overwritten: it holds no tensor", "torn_file")
+        around.append(_read(file, start, found[0]) + _read(file, found[2], end))
+        _, start, end = found
+    parse("Event", around[0])  # Rejects rubbish after the end of the message.
+    value = parse("SummaryValue", around[2])
+    return TensorEvent(_device(value), *_watch(value.node_name), _read_tensor(file, start, end))
+
+
+def locate(source: Source, path: str, file_offset: int, output_slot: int) -> StoredTensor:
+    with source.open(path) as file:
+        return read_event(file, source.stamp(path).size).tensor
+
+
+def _read_tensor(file: BinaryIO, start: int, end: int) -> StoredTensor:
+    if content := find_field(file, start, end, _CONTENT):
+        field_start, offset, field_end = content
+        proto = parse("Tensor", _read(file, start, field_start) + _read(file, field_end, end))
+        tensor = describe(proto, offset, field_end - offset)
+        if tensor.dtype != STRING:
+            return tensor
+    return describe(parse("Tensor", _read(file, start, end)))
+
+
+def _read(file: BinaryIO, start: int, end: int) -> bytes:
+    if end - start > MAX_ENVELOPE_BYTES:
+        raise Damaged(f"holds more than {MAX_ENVELOPE_BYTES >> 20} MiB that are not numbers", "over_limit")
+    if start == end:
+        return b""
+    file.seek(start)
+    return file.read(end - start)
+
+
+def _watch(watch_key: str) -> tuple[str, int, str]:
+    match watch_key.rsplit(":", 2):
+        case [node_name, slot, debug_op] if slot.isascii() and slot.isdigit() and len(slot) < 10:
+            return node_name, int(slot), debug_op
+    raise Damaged("is overwritten: its event names no watched tensor")
+
+
+def _device(value: Message) -> str:
+    content = value.metadata.plugin_data.content
+    try:
+        return str(json.loads(content).get("device", "")) if content else ""
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise Damaged("is overwritten: its event names no device") from error

@@ -1,0 +1,52 @@
+"""The grammar of file and directory names."""
+
+import re
+
+METADATA_PREFIX = "_tfdbg_"
+DEVICE_PREFIX = "_tfdbg_device_"
+FETCHES_FILE = "_tfdbg_fetches_info_"
+FEED_KEYS_FILE = "_tfdbg_feed_keys_info_"
+
+_TIME = r"(?P<time>0|[1-9][0-9]{0,17})"
+_COLLISION = r"(?:-(?P<collision>[1-9][0-9]{0,8}))?"
+
+RUN_DIRECTORY = re.compile(r"run_(?P<time>[0-9]{13,18})_[0-9a-f]+")
+GRAPH_FILE = re.compile(rf"_tfdbg_graph_(?:hash[0-9]+_)?{_TIME}{_COLLISION}")
+CORE_FILE = re.compile(rf"_tfdbg_core_metadata_(?:sessionrun(?P<index>[0-9]{{1,18}})_)?{_TIME}{_COLLISION}")
+
+# A tensor file is `<stem>_<stamp>`. A stem ends in a slot and a debug op, or names an input or output of a node.
+STAMP = re.compile(_TIME + _COLLISION)
+WATCH_STEM = re.compile(r".+_[0-9]+_Debug[A-Za-z0-9]+", re.DOTALL)
+NODE_IO_STEM = re.compile(r".+[:_](?:in|out)[:_][0-9]+", re.DOTALL)
+
+
+def base_name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def is_metadata(path: str) -> bool:
+    name = base_name(path)
+    return name in (FETCHES_FILE, FEED_KEYS_FILE) or bool(GRAPH_FILE.fullmatch(name) or CORE_FILE.fullmatch(name))
+
+
+def is_tensor_stem(stem: str) -> bool:
+    return bool(WATCH_STEM.fullmatch(stem) or NODE_IO_STEM.fullmatch(stem))
+
+
+def is_tensor_file(path: str) -> bool:
+    stem, _, stamp = path.rpartition("_")
+    return bool(STAMP.fullmatch(stamp)) and is_tensor_stem(stem)
+
+
+def is_resource_fork(path: str) -> bool:
+    """macOS keeps `._name` beside `name`. A node may be called that too, so this only excuses a file that fails."""
+    return base_name(path).startswith("._")
+
+
+def device_of_directory(directory: str) -> str:
+    """The name loses the difference between `:` and `_`, so this serves only where no event names the device."""
+    fields = []
+    for field in directory.removeprefix(DEVICE_PREFIX).split(","):
+        key, _, value = field.partition("_")
+        fields.append(f"{key}:{':'.join(value.rsplit('_', 1)) if key == 'device' else value}" if value else key)
+    return "/".join(fields)

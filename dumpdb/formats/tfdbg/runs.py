@@ -1,0 +1,209 @@
+"""Reads a run directory's metadata files: its runs, and the graph of each."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from dumpdb.errors import InputError
+from dumpdb.formats.interface import Rows
+from dumpdb.formats.problems import Damaged, Problem, lost
+from dumpdb.formats.protos import Message, parse
+from dumpdb.formats.tables import Run, table
+from dumpdb.formats.tfdbg import names
+from dumpdb.formats.tfdbg.graphs import Graph, Partition, combine, read_partition
+from dumpdb.sources.base import Source
+
+MAX_METADATA_BYTES = 2 << 30  # The most that protobuf can write.
+
+
+@dataclass
+class _GraphFile:
+    path: str
+    time: int
+    partition: Partition | None  # None if it cannot be read.
+
+
+@dataclass
+class _Executor:
+    """TensorFlow writes graph files once for each set of feeds, fetches and watches, and counts its runs."""
+
+    run_key: str | None
+    files: list[_GraphFile]
+    steps: int = 0
+
+
+def read_runs(source: Source, paths: Sequence[str], directory_time: int | None, device_directories: bool) -> Rows:
+    problems: list[Problem] = []
+    runs = sorted(
+        (_core_run(source, path, problems) for path in paths if names.CORE_FILE.fullmatch(names.base_name(path))),
+        key=lambda run: (run.started, run.session_run_index or 0),
+    )
+    graph_files = sorted(
+        (_graph_file(source, path, problems) for path in paths if names.GRAPH_FILE.fullmatch(names.base_name(path))),
+        key=lambda file: (file.time, file.path),
+    )
+    fetches_info, feed_keys_info = (
+        _info(source, name, problems) if name in paths else None for name in (names.FETCHES_FILE, names.FEED_KEYS_FILE)
+    )
+    if not runs:
+        runs = [Run(directory_time, graph_expected=bool(paths) or device_directories)]
+    graphs: dict[int, Graph] = {}
+    for index, files in enumerate(_files_by_run(runs, graph_files)):
+        partitions = [file.partition for file in files if file.partition]
+        graph = combine(partitions) if partitions else None
+        if graph:
+            graphs[graph.graph_id] = graph
+        runs[index] = runs[index]._replace(
+            graph_id=graph.graph_id if graph else None,
+            graph_files=[file.path for file in files if file.partition],
+            fetches_info=fetches_info,
+            feed_keys_info=feed_keys_info,
+        )
+    tables = {"runs": table("runs", runs), "problems": table("problems", problems)}
+    if graphs:
+        for name in ("nodes", "edges", "watches"):
+            tables[name] = pa.concat_tables(graph.tables[name] for graph in graphs.values())
+    return Rows(tables, len(paths))
+
+
+def given_graph(partition_graphs: Sequence[bytes], origin: str) -> tuple[Graph, list[Problem]]:
+    """The graph of serialized partitions that the user supplies."""
+    try:
+        partitions = [partition for graph in partition_graphs if (partition := read_partition(graph)).nodes]
+    except Damaged as error:
+        raise InputError(f"{origin} {error}. Give a serialized RunMetadata.") from error
+    if not partitions:
+        raise InputError(
+            f"{origin} holds no partition graphs. "
+            "Give the serialized RunMetadata of a run with RunOptions(output_partition_graphs=True)."
+        )
+    return combine(partitions), [problem for each in partitions for problem in _duplicates("", each)]
+
+
+def partitions_of_run_metadata(serialized: bytes, origin: str) -> list[bytes]:
+    try:
+        return list(parse("RunMetadata", serialized).partition_graphs)
+    except Damaged as error:
+        raise InputError(f"{origin} is no RunMetadata. Write it with run_metadata.SerializeToString().") from error
+
+
+def has_nan_last(source: Source, graph_paths: Sequence[str]) -> bool:
+    """For a directory with no core metadata: whether 1.0 wrote it, going by an attribute that came with 1.1."""
+    try:
+        return not any(b"mute_if_healthy" in source.read(path) for path in graph_paths)
+    except OSError:
+        return True
+
+
+def read_metadata_event(source: Source, path: str) -> Message:
+    size = source.stamp(path).size
+    if size == 0:
+        raise Damaged("is empty", "empty_file")
+    if size > MAX_METADATA_BYTES:
+        raise Damaged("is larger than any protobuf message", "over_limit")
+    return parse("Event", source.read(path))
+
+
+def _files_by_run(runs: Sequence[Run], files: Sequence[_GraphFile]) -> list[list[_GraphFile]]:
+    """Graph files come just before the core metadata of the first run that uses them."""
+    executors: list[_Executor] = []
+    chosen, position = [], 0
+    for run in runs:
+        first = position
+        while position < len(files) and (len(runs) == 1 or files[position].time <= (run.started or 0)):
+            position += 1
+        if position > first:
+            executors.append(_Executor(run.run_key, list(files[first:position])))
+        executor = executors[-1] if position > first else _earlier_executor(run, executors)
+        if executor:
+            executor.steps += 1
+        chosen.append(executor.files if executor else [])
+    return chosen
+
+
+def _earlier_executor(run: Run, executors: Sequence[_Executor]) -> _Executor | None:
+    alike = [executor for executor in executors if _same_request(executor.run_key, run.run_key)]
+    in_step = [executor for executor in alike if executor.steps == run.executor_step_index]
+    return (in_step or alike or [None])[-1]
+
+
+def _same_request(one: str | None, other: str | None) -> bool:
+    """TensorFlow reuses an executor whatever the order of feeds and fetches. A lost key could be any."""
+    if one is None or other is None or one == other:
+        return True
+    return [sorted(names) for names in json.loads(one)] == [sorted(names) for names in json.loads(other)]
+
+
+def _core_run(source: Source, path: str, problems: list[Problem]) -> Run:
+    match = names.CORE_FILE.fullmatch(names.base_name(path))
+    assert match
+    run = Run(int(match["time"]), session_run_index=int(match["index"] or 0))
+    try:
+        return _with_core_metadata(run, read_metadata_event(source, path).log_message.message)
+    except (Damaged, OSError) as error:
+        problems.append(lost(path, error, run.started))
+        return run
+
+
+def _with_core_metadata(run: Run, text: str) -> Run:
+    try:
+        core = json.loads(text)
+        feeds, fetches, targets = (list(map(str, core[key])) for key in ("input_names", "output_names", "target_nodes"))
+        # 1.1 and 1.2 call the indexes counts.
+        global_step, run_index, step_index = numbers = (
+            int(core["global_step"]),
+            int(core.get("session_run_index", core.get("session_run_count"))),
+            int(core.get("executor_step_index", core.get("executor_step_count"))),
+        )
+        if max(map(abs, numbers)) >= 2**63:
+            raise ValueError(numbers)
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise Damaged("is cut short or overwritten: it holds no core metadata") from error
+    return run._replace(
+        global_step=global_step,
+        feeds=feeds,
+        fetches=fetches,
+        targets=targets,
+        run_key=json.dumps([feeds, fetches + targets]),
+        session_run_index=run_index,
+        executor_step_index=step_index,
+    )
+
+
+def _graph_file(source: Source, path: str, problems: list[Problem]) -> _GraphFile:
+    match = names.GRAPH_FILE.fullmatch(names.base_name(path))
+    assert match
+    time, directory = int(match["time"]), path.partition("/")[0]
+    try:
+        serialized = read_metadata_event(source, path).graph_def
+        if not serialized:
+            raise Damaged("is cut short or overwritten: it holds no graph", "torn_file")
+        device = names.device_of_directory(directory) if directory.startswith(names.DEVICE_PREFIX) else ""
+        partition = read_partition(serialized, device)
+    except (Damaged, OSError) as error:
+        problems.append(lost(path, error))
+        return _GraphFile(path, time, None)
+    problems += _duplicates(path, partition)
+    return _GraphFile(path, time, partition)
+
+
+def _duplicates(path: str, partition: Partition) -> list[Problem]:
+    return [
+        Problem(
+            path,
+            "loss",
+            "duplicate_node",
+            f"Duplicate node name on device {partition.device}: '{name}'. Only the first was kept.",
+        )
+        for name in partition.duplicates
+    ]
+
+
+def _info(source: Source, path: str, problems: list[Problem]) -> str | None:
+    try:
+        return str(read_metadata_event(source, path).log_message.message)
+    except (Damaged, OSError) as error:
+        problems.append(lost(path, error)._replace(severity="note"))  # Core metadata says the same.
+        return None

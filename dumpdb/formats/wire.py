@@ -1,0 +1,51 @@
+"""Just enough of protobuf's wire format to find a field without reading it. The library parses everything else."""
+
+from typing import BinaryIO
+
+from dumpdb.formats.problems import Damaged
+
+VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
+_LONGEST_VARINT = 10
+_MOST_LEADING_FIELDS = 64
+
+
+def read_varint(data: bytes, position: int) -> tuple[int, int]:
+    """Returns the value and the position after it."""
+    value = shift = 0
+    for byte in data[position : position + _LONGEST_VARINT]:
+        value |= (byte & 0x7F) << shift
+        position += 1
+        if byte < 0x80:
+            return value, position
+        shift += 7
+    raise Damaged("is cut short or overwritten: a number in it has no end", "torn_file")
+
+
+def find_field(file: BinaryIO, start: int, end: int, number: int) -> tuple[int, int, int] | None:
+    """Where a length-delimited field begins, where its body begins, and where it ends.
+
+    Writers put fields in order, so the search stops at the first higher number.
+    """
+    for _ in range(_MOST_LEADING_FIELDS):
+        if start >= end:
+            return None
+        file.seek(start)
+        head = file.read(2 * _LONGEST_VARINT)
+        tag, body = read_varint(head, 0)
+        found, wire_type = tag >> 3, tag & 7
+        if found == 0 or wire_type not in (VARINT, FIXED64, DELIMITED, FIXED32):
+            break
+        if found > number:
+            return None
+        if wire_type in (FIXED64, FIXED32):
+            length = 8 if wire_type == FIXED64 else 4
+        else:
+            value, body = read_varint(head, body)
+            length = value if wire_type == DELIMITED else 0
+        field_end = start + body + length
+        if field_end > end:
+            raise Damaged(f"is cut short: it needs {field_end} bytes where it has {end}", "torn_file")
+        if found == number and wire_type == DELIMITED:
+            return start, start + body, field_end
+        start = field_end
+    raise Damaged("is overwritten: it holds no protobuf message")

@@ -1,0 +1,96 @@
+"""Searches a root for the parts of every format."""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+
+from dumpdb.errors import InputError
+from dumpdb.formats import FORMAT_NAMES, format_named
+from dumpdb.formats.interface import Claim, Part
+from dumpdb.formats.problems import Problem, stray, unlisted
+from dumpdb.sources.base import Listing, Source
+from dumpdb.sources.links import LinkGuard
+
+MOST_STRAYS_LISTED = 1000
+# Archivers and file servers mirror the tree in these, with files of their own.
+_SHADOW_DIRECTORIES = ("__MACOSX", "@eaDir", ".AppleDouble", ".snapshot", ".zfs")
+
+
+@dataclass
+class Discovery:
+    source: Source
+    links: LinkGuard
+    parts: list[Part]
+    problems: list[Problem]
+    is_empty: bool
+
+    def require_dump(self, shown: str) -> None:
+        if self.parts:
+            return
+        if unreadable := [problem for problem in self.problems if problem.severity == "loss"]:
+            raise InputError(f"{self.source.full_path(unreadable[0].path)}: {unreadable[0].message}")
+        if self.is_empty:
+            raise InputError(f"{shown} is empty. Check that the job ran, and that it dumped here and not elsewhere.")
+        raise InputError(
+            f"{shown} is not a TensorFlow debugger dump: it holds no run directories, tensor files or tfdbg_events "
+            "files. Give the directory that the debugger dumped into."
+        )
+
+
+def discover(source: Source, executor: Executor) -> Discovery:
+    links = LinkGuard(source.location)
+    parts: dict[tuple[str, str, str], Part] = {}
+    problems: list[Problem] = []
+    strays: list[str] = []
+    level, is_empty = [""], True
+    while level:
+        listings = list(executor.map(source.scan, level))
+        for listing in listings:
+            problems += [unlisted(*failure) for failure in listing.failures]
+            listing.directories = [path for path in links.directories(source, listing) if not _is_shadow(path)]
+        claims = executor.map(partial(_claim, source), level, listings)
+        level = []
+        for listing, claim in zip(listings, claims, strict=True):
+            for part in claim.parts:
+                parts.setdefault((part.format, part.directory, part.name), part)
+            strays += [path for path in listing.files if path not in claim.taken]
+            level += sorted(path for path in listing.directories if path not in claim.taken)
+            is_empty = is_empty and not listing.files
+    whole = _outermost(parts)
+    strays = sorted(path for path in strays if not _owner(path, whole))
+    return Discovery(source, links, list(whole.values()), problems + _stray_notes(strays), is_empty)
+
+
+def _claim(source: Source, directory: str, listing: Listing) -> Claim:
+    found = Claim()
+    for name in FORMAT_NAMES:
+        claim = format_named(name).claim(source, directory, listing)
+        found.parts += claim.parts
+        found.taken |= claim.taken
+    return found
+
+
+def _is_shadow(directory: str) -> bool:
+    return directory.rpartition("/")[2] in _SHADOW_DIRECTORIES
+
+
+def _outermost(parts: dict[tuple[str, str, str], Part]) -> dict[tuple[str, str], Part]:
+    """A part found from deep inside can turn out to enclose others, which it then reads itself."""
+    by_place = {(part.directory, part.name): part for _, part in sorted(parts.items())}
+    return {place: part for place, part in by_place.items() if part.name or not _owner(part.directory, by_place)}
+
+
+def _owner(path: str, parts: dict[tuple[str, str], Part]) -> Part | None:
+    """The part that walks over `path`."""
+    while path:
+        path, _, entry = path.rpartition("/")
+        if part := parts.get((path, "")):
+            return None if entry in part.foreign else part
+    return None
+
+
+def _stray_notes(paths: list[str]) -> list[Problem]:
+    notes = [stray(path) for path in paths[:MOST_STRAYS_LISTED]]
+    if more := paths[MOST_STRAYS_LISTED:]:
+        notes.append(stray("")._replace(message=f"{len(more):,} more files are no part of a dump and were skipped."))
+    return notes

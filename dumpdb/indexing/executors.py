@@ -1,0 +1,40 @@
+"""Where the reading is done."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+from dumpdb.errors import InputError
+
+T = TypeVar("T")
+
+
+class Workers(NamedTuple):
+    executor: Executor
+    width: int  # How many tasks to keep in flight.
+
+
+class _InProcess(Executor):
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+
+@contextmanager
+def workers(jobs: int | None, executor: Executor | None) -> Iterator[Workers]:
+    if jobs is not None and jobs < 1:
+        raise InputError(f"jobs is {jobs}. Give a number from 1, or none to use every core.")
+    count = jobs or os.cpu_count() or 1
+    if executor is not None:
+        yield Workers(executor, 2 * count)
+    elif count == 1:
+        yield Workers(_InProcess(), 1)
+    else:
+        pool = ThreadPoolExecutor(count, "dumpdb")
+        try:
+            yield Workers(pool, 2 * count)
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,27 @@
+"""Names a dump."""
+
+import os
+import re
+
+import duckdb
+
+from dumpdb.errors import InputError
+
+
+def dump_name(connection: duckdb.DuckDBPyConnection, given_root: str, location: str, wanted: str | None) -> str:
+    """The name that the root already has, or its base name with parents added until no other dump has it."""
+    roots = dict(connection.execute("SELECT dump, root FROM stored_dumps ORDER BY dump").fetchall())
+    if wanted is not None:
+        if roots.get(wanted, location) != location:
+            raise InputError(
+                f"The name '{wanted}' is taken by the dump at {roots[wanted]}. Choose another with --name, "
+                "or run `dumpdb relocate` if that dump has moved."
+            )
+        return wanted
+    if known := [name for name, root in roots.items() if root == location]:
+        return str(known[0])
+    spelled = given_root if "://" in given_root else os.path.abspath(given_root)
+    parts = [part for part in re.split(rf"[/{re.escape(os.sep)}]", spelled) if part]
+    candidates = ["/".join(parts[-length:]) for length in range(1, len(parts) + 1)] + [location]
+    candidates += [f"{location} ({number})" for number in range(2, len(roots) + 2)]
+    return next(name for name in candidates if name not in roots)

@@ -1,0 +1,146 @@
+"""One pass over one or more roots."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import duckdb
+
+from dumpdb.errors import InputError, StoreError
+from dumpdb.formats import format_named
+from dumpdb.formats.interface import Context, Part, Rows
+from dumpdb.formats.problems import Problem
+from dumpdb.formats.tfdbg.graphs import Graph
+from dumpdb.formats.tfdbg.runs import given_graph, partitions_of_run_metadata
+from dumpdb.indexing.discovery import Discovery, discover
+from dumpdb.indexing.executors import Workers, workers
+from dumpdb.indexing.naming import dump_name
+from dumpdb.indexing.progress import IngestSummary, OnProgress, Progress
+from dumpdb.indexing.scheduler import Job, Scheduler
+from dumpdb.sources import open_source
+from dumpdb.sources.base import Stamp, reason
+from dumpdb.store.file import Store, first_line
+from dumpdb.store.writer import Writer
+
+_DUCKDB_MEMORY = "400MB"
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None = None
+    graphs: str | os.PathLike[str] | Sequence[bytes] | None = None  # A RunMetadata file, or serialized graphs.
+    stats: bool = True
+    jobs: int | None = None
+    executor: Executor | None = None
+    on_progress: OnProgress | None = None
+
+
+def index(store: Store, roots: Sequence[str], options: Options) -> list[IngestSummary]:
+    if options.name is not None and (len(roots) > 1 or not options.name):
+        raise InputError("A name is for one root, and cannot be empty. Ingest each root on its own.")
+    graph = load_given_graph(options)
+    with workers(options.jobs, options.executor) as pool:
+        # Every root is checked before the database is touched.
+        found = [discover(open_source(root), pool.executor) for root in roots]
+        for root, discovery in zip(roots, found, strict=True):
+            discovery.require_dump(root)
+        with writing(store) as connection:
+            return [
+                index_dump(connection, root, discovery, pool, options, graph)
+                for root, discovery in zip(roots, found, strict=True)
+            ]
+
+
+@contextmanager
+def writing(store: Store) -> Iterator[duckdb.DuckDBPyConnection]:
+    try:
+        with store.connect(write=True) as connection:
+            if store.path:
+                connection.execute(f"SET memory_limit = '{_DUCKDB_MEMORY}'")
+            yield connection
+    except (
+        duckdb.IOException,
+        duckdb.TransactionException,
+        duckdb.FatalException,
+        duckdb.OutOfMemoryException,
+    ) as error:
+        raise StoreError(
+            f"{store.path or 'The database'} cannot be written: {first_line(error)}. "
+            "What it held is unharmed. Make room and run the command again."
+        ) from error
+
+
+def load_given_graph(options: Options) -> tuple[Graph, list[Problem]] | None:
+    if options.graphs is None:
+        return None
+    if not isinstance(options.graphs, str | os.PathLike):
+        return given_graph(options.graphs, "The list of graphs")
+    path = os.fspath(options.graphs)
+    try:
+        serialized = Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {reason(error)}. Give a serialized RunMetadata.") from error
+    return given_graph(partitions_of_run_metadata(serialized, path), path)
+
+
+def index_dump(
+    connection: duckdb.DuckDBPyConnection,
+    root: str,
+    discovery: Discovery,
+    pool: Workers,
+    options: Options,
+    graph: tuple[Graph, list[Problem]] | None,
+) -> IngestSummary:
+    began, location = time.perf_counter(), discovery.source.location
+    name = dump_name(connection, root, location, options.name)
+    before = _totals(connection, name)[1]
+    writer, progress = Writer(connection, name, location), Progress(len(discovery.parts), options.on_progress)
+    problems = discovery.problems
+    if graph:
+        writer.give_graph(*graph[0])
+        problems = problems + graph[1]
+
+    def job(part: Part) -> Job:
+        known = writer.part(part.format, part.directory, part.name)
+
+        def on_rows(rows: Rows) -> None:
+            writer.add(known.part_id, rows.tables)
+            progress.read(rows.files_read)
+
+        context = Context(
+            source=discovery.source.within(part.directory),
+            links=discovery.links,
+            statistics=options.stats,
+            state=known.state,
+            revisit=known.has_problems or graph is not None,
+            indexed=lambda: cast(dict[str, Stamp | None], writer.indexed_files(known.part_id, options.stats)),
+        )
+        on_done = partial(writer.finish_part, known.part_id, part.format, part.directory, part.name)
+        return Job(
+            format_named(part.format).plan(part, context), partial(progress.planned, known.part_id), on_rows, on_done
+        )
+
+    Scheduler(pool).run(map(job, discovery.parts))
+    writer.finish([[text.encode(errors="backslashreplace").decode() for text in problem[:4]] for problem in problems])
+    runs, tensors, size, bad, notes, losses = _totals(connection, name)
+    return IngestSummary(
+        name, location, runs, tensors, tensors - before, size, bad, notes, losses, time.perf_counter() - began
+    )
+
+
+def _totals(connection: duckdb.DuckDBPyConnection, dump: str) -> tuple[int, ...]:
+    query = """
+        FROM (SELECT count(*) FROM stored_runs WHERE dump = $1),
+        (
+            SELECT count(*), coalesce(sum(dump_size_bytes), 0), count(*) FILTER (has_inf_or_nan)
+            FROM stored_tensors WHERE run_id IN (SELECT run_id FROM stored_runs WHERE dump = $1)
+        ),
+        (SELECT count(*) FILTER (severity = 'note'), count(*) FILTER (severity = 'loss') FROM stored_problems WHERE dump = $1)
+    """
+    return connection.execute(query, [dump]).fetchall()[0]

@@ -1,0 +1,60 @@
+"""A row of `data` that can load its tensor."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dumpdb.query.rows import Answer, Row
+from dumpdb.query.session import Session
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# The columns of located_data() that `data` does not have.
+_INTERNAL = ("collision", "checksum", "modified_ns", "root", "format", "run_id", "series_id")
+TIME_ORDER = "timestamp, dump, run, file_offset, occurrence, path"
+
+
+class Datum(Row):
+    """One dumped tensor, with the columns of `data`. It needs the dump to load values, but not the database."""
+
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[str]:
+        return (column for column in self._positions if column not in _INTERNAL)
+
+    def __len__(self) -> int:
+        return len(self._positions) - len(_INTERNAL)
+
+    def __hash__(self) -> int:
+        return hash((self.dump, self.path, self.file_offset, self.output_slot))
+
+    def __repr__(self) -> str:
+        return f"<Datum {self.watch_key} of run {self.run} of '{self.dump}', occurrence {self.occurrence}>"
+
+    @property
+    def device_name(self) -> str:
+        return str(self.device)
+
+    @property
+    def file_path(self) -> str:
+        return f"{self.root}/{self.path}"
+
+    def get_tensor(self, index: Any = ...) -> "NDArray[Any]":
+        """Reads the values now, bit for bit as TensorFlow wrote them; for a summary op, the summary.
+
+        `index` is a NumPy index, such as `np.s_[0, :5]`. Of a large tensor only what it selects is read.
+        Raises TensorUnavailableError for an uninitialized, resource or variant tensor, and for a changed file.
+        """
+        from dumpdb.query.loading import load
+
+        return load(self, index)
+
+
+def select_data(
+    session: Session, condition: str, parameters: Mapping[str, Any], order: str = TIME_ORDER, limit: int | None = None
+) -> Answer[Datum]:
+    query = f"FROM located_data() data WHERE {condition} ORDER BY {order}" + (f" LIMIT {int(limit)}" if limit else "")
+    result = session.connection.execute(query, dict(parameters))
+    columns: Sequence[str] = [column[0] for column in result.description]
+    positions = {name: position for position, name in enumerate(columns)}
+    return Answer((Datum(positions, row) for row in result.fetchall()), [c for c in columns if c not in _INTERNAL])

@@ -1,0 +1,157 @@
+"""Selects rows of `data` by filter, SQL, names and callables."""
+
+import difflib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dumpdb.errors import InputError, NotFoundError
+from dumpdb.query.datum import TIME_ORDER, Datum, select_data
+from dumpdb.query.rows import Answer
+from dumpdb.query.session import Scope, Session, matching
+from dumpdb.text import counted
+
+Predicate = Callable[[Datum, Any], Any]
+
+SORT_KEYS = {
+    "timestamp": (),
+    "dump_size": ("dump_size_bytes",),
+    "op_type": ("op_type",),
+    "tensor_name": ("tensor_name",),
+}
+_LOADABLE = "initialized IS NOT false AND coalesce(dtype NOT IN ('resource', 'variant'), true) OR NOT has_values"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows of `data`. Patterns are Python's `re.match`."""
+
+    scope: Scope = field(default_factory=Scope)
+    filter: str | Predicate | None = None  # A filter's name, a SQL condition, or a callable of datum and tensor.
+    where: str | None = None
+    device: str | None = None
+    node_names: str | None = None
+    exclude_node_names: str | None = None
+    op_types: str | None = None
+    dtypes: str | None = None
+    sort_by: str = "timestamp"
+    reverse: bool = False
+    first_n: int = 0
+
+
+def select(session: Session, selection: Selection) -> Answer[Datum]:
+    """Applies all of the selection that SQL can. With a callable, the answer is the candidates for `passing`."""
+    session.check(selection.scope)
+    if selection.first_n < 0:
+        raise InputError(f"Cannot take the first {selection.first_n} rows. Give a number from 1, or 0 for all.")
+    narrowed, parameters = _narrowing(session, selection)
+    order, gaps = _order(selection), session.loss_gaps(selection.scope)
+    if callable(selection.filter):
+        found = select_data(session, f"{narrowed} AND ({_LOADABLE})", parameters, order)
+    elif selection.filter is None:
+        found = select_data(session, narrowed, parameters, order, selection.first_n)
+    else:
+        condition = _condition(session, selection.filter)
+        found = select_data(session, f"{narrowed} AND {condition}", parameters, order, selection.first_n)
+        if selection.filter.isidentifier():
+            gaps += _unknown(session, f"{narrowed} AND {condition} IS NULL", parameters, selection.filter)
+    if not found and not session.value(
+        f"SELECT sum(tensor_count) FROM stored_runs WHERE {Scope.CONDITION}", **selection.scope.parameters
+    ):
+        gaps.append(f"There are no tensors in {selection.scope}, so there was nothing to search.")
+    found.gaps = gaps
+    return found
+
+
+def passing(candidates: Answer[Datum], predicate: Predicate, first_n: int) -> Answer[Datum]:
+    """Loads one tensor at a time, and needs no connection."""
+    found: Answer[Datum] = Answer([], candidates.columns, candidates.gaps)
+    for datum in candidates:
+        if predicate(datum, datum.get_tensor()):
+            found.append(datum)
+            if len(found) == first_n:
+                break
+    return found
+
+
+def _condition(session: Session, text: str) -> str:
+    if not text.isidentifier():
+        return f"({text}\n)"
+    names = session.column("SELECT filter_name FROM filters")
+    if text in names:
+        return f"(passes('{text}', data))"
+    if text.lower() in ("true", "false", *session.connection.table("data").columns):
+        return f"({text})"
+    close = difflib.get_close_matches(text, names, 1)
+    hint = f"Did you mean {close[0]}? " if close else ""
+    raise NotFoundError(f"There is no filter named '{text}'. {hint}The filters are {', '.join(names)}.")
+
+
+def _narrowing(session: Session, selection: Selection) -> tuple[str, dict[str, Any]]:
+    conditions, parameters = [Scope.CONDITION], selection.scope.parameters
+
+    def among(column: str, name: str, values: list[str], negated: bool = False) -> None:
+        conditions.append(f"{column} {'NOT ' * negated}IN (SELECT unnest(${name}::VARCHAR[]))")
+        parameters[name] = values
+
+    def distinct(column: str, table: str) -> list[Any]:
+        return session.column(f"SELECT DISTINCT {column} FROM {table}")
+
+    if selection.where:
+        conditions.append(f"({selection.where}\n)")
+    if selection.device is not None:
+        among(
+            "device",
+            "devices",
+            devices_named(selection.device, distinct("device", "(FROM stored_series UNION ALL BY NAME FROM nodes)")),
+        )
+    if selection.node_names:
+        among("node_name", "included", matching(selection.node_names, distinct("node_name", "stored_layouts")))
+    if selection.exclude_node_names:
+        excluded = matching(selection.exclude_node_names, distinct("node_name", "stored_layouts"))
+        among("node_name", "excluded", excluded, negated=True)
+    if selection.op_types:
+        among("op_type", "op_types", matching(selection.op_types, distinct("op_type", "stored_series")))
+    if selection.dtypes:
+        # tfdbg calls NumPy's object type string.
+        dtypes = matching(selection.dtypes, [*distinct("dtype", "stored_layouts"), "string"])
+        among("dtype", "dtypes", ["object" if name == "string" else name for name in dtypes])
+    return " AND ".join(conditions), parameters
+
+
+def devices_named(wanted: str, devices: list[str]) -> list[str]:
+    """A device's full name, or its end in either case, such as `cpu:1`."""
+    ending = re.compile(rf"(^|[/:]){re.escape(wanted.lstrip('/'))}$", re.IGNORECASE)
+    found = [wanted] if wanted in devices else [device for device in devices if ending.search(device)]
+    if not found:
+        known = ", ".join(sorted(filter(None, devices))) or "none by name"
+        raise NotFoundError(f"There is no device '{wanted}'. The devices are: {known}.")
+    return found
+
+
+def _order(selection: Selection) -> str:
+    if selection.sort_by not in SORT_KEYS:
+        raise InputError(f"Cannot sort by '{selection.sort_by}'. Choose one of {', '.join(SORT_KEYS)}.")
+    keys = [*SORT_KEYS[selection.sort_by], *TIME_ORDER.split(", ")]
+    return ", ".join(f"{key} DESC" if selection.reverse else key for key in keys)
+
+
+def _unknown(session: Session, condition: str, parameters: dict[str, Any], filter_name: str) -> list[str]:
+    """Counts the tensors that the filter cannot judge, and that no other debug op of theirs settles."""
+    if not session.value(f"SELECT 1 FROM located_data() data WHERE {condition} LIMIT 1", **parameters):
+        return []
+    groups = session.rows(
+        f"""
+        SELECT if(has_values AND measured, dtype, debug_op) AS kind, count(*) AS count
+        FROM (FROM located_data() data WHERE {condition}) unknown
+        ANTI JOIN (FROM data WHERE {_condition(session, filter_name)} IS NOT NULL) known
+            USING (dump, run, device, node_name, output_slot, occurrence)
+        GROUP BY 1 ORDER BY 1
+        """,
+        **parameters,
+    )
+    return [
+        f"The dump does not tell whether {counted(row.count, 'tensor')} ({row.kind}) would pass {filter_name}."
+        for row in groups
+    ]

@@ -1,0 +1,98 @@
+"""Reads a tensor's values from the dump, and makes sure that they are the ones that were indexed."""
+
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from dumpdb.errors import InputError, TensorUnavailableError
+from dumpdb.formats import format_named
+from dumpdb.formats.problems import Damaged
+from dumpdb.formats.slices import read_slice
+from dumpdb.formats.statistics import STREAM_BYTES
+from dumpdb.formats.values import StoredTensor, checksum, to_array
+from dumpdb.query.datum import Datum
+from dumpdb.sources import open_source
+from dumpdb.sources.base import Source, reason
+
+_ALWAYS_WHOLE_BYTES = 4 << 20
+
+
+def load(datum: Datum, index: Any = ...) -> NDArray[Any]:
+    source = source_of(datum)
+    try:
+        tensor = locate(source, datum)
+        if not tensor.initialized:
+            raise TensorUnavailableError(f"{datum.tensor_name} was uninitialized in run {datum.run}: it has no values.")
+        if not tensor.dtype.numeric and tensor.dtype.name != "object":
+            raise TensorUnavailableError(
+                f"{datum.tensor_name} is a {tensor.dtype.name} tensor, which has no NumPy form."
+            )
+        if not tensor.length:
+            return _select(datum, tensor, bytearray(tensor.inline), index)
+        with source.open(datum.path) as file:
+            if index is ... or tensor.length <= _ALWAYS_WHOLE_BYTES:
+                content = bytearray(tensor.length)
+                file.seek(tensor.offset)
+                file.readinto(content)  # type: ignore[attr-defined]
+                return _select(datum, tensor, content, index)
+            # An untouched file needs no checksum, which would take reading all of it.
+            if datum.measured and source.stamp(datum.path).modified_ns != datum.modified_ns:
+                _verify(datum, _streamed_checksum(file, tensor))
+            return read_slice(file, tensor, index)
+    except FileNotFoundError as error:
+        raise _gone(datum) from error
+    except OSError as error:
+        raise TensorUnavailableError(f"{datum.file_path} cannot be read: {reason(error)}. Make it readable.") from error
+    except Damaged as error:
+        raise _changed(datum) from error
+
+
+def source_of(datum: Datum) -> Source:
+    try:
+        return open_source(datum.root)
+    except InputError as error:
+        raise _gone(datum) from error
+
+
+def locate(source: Source, datum: Datum) -> StoredTensor:
+    tensor = format_named(datum.format).locate(source, datum.path, datum.file_offset, datum.output_slot)
+    if datum.has_values and (tensor.dtype.name, list(tensor.shape)) != (datum.dtype, datum.shape):
+        raise _changed(datum)
+    if not datum.measured and source.stamp(datum.path).modified_ns != datum.modified_ns:
+        raise _changed(datum)  # With no checksum to go by, the time is all there is.
+    return tensor
+
+
+def _select(datum: Datum, tensor: StoredTensor, content: bytearray, index: Any) -> NDArray[Any]:
+    if datum.measured:
+        _verify(datum, checksum(content))
+    array = to_array(tensor, content)
+    return array if index is ... else np.asarray(array[index], array.dtype)
+
+
+def _streamed_checksum(file: BinaryIO, tensor: StoredTensor) -> int:
+    digest = xxhash.xxh3_64()
+    file.seek(tensor.offset)
+    for done in range(0, tensor.length, STREAM_BYTES):
+        digest.update(file.read(min(STREAM_BYTES, tensor.length - done)))
+    return digest.intdigest()
+
+
+def _verify(datum: Datum, found: int) -> None:
+    if found != datum.checksum:
+        raise _changed(datum)
+
+
+def _changed(datum: Datum) -> TensorUnavailableError:
+    return TensorUnavailableError(
+        f"{datum.file_path} has changed since it was ingested. Restore it, or run `dumpdb ingest` again to index it as it is."
+    )
+
+
+def _gone(datum: Datum) -> TensorUnavailableError:
+    return TensorUnavailableError(
+        f"{datum.file_path} is not there. Dump '{datum.dump}' was expected at {datum.root}; "
+        f"if it has moved, run `dumpdb relocate {datum.dump} NEW_ROOT`."
+    )

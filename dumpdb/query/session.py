@@ -1,0 +1,112 @@
+"""A connection for the length of one call, with the checks that most questions begin with."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import duckdb
+
+from dumpdb.errors import InputError, NotFoundError, QueryError
+from dumpdb.query.rows import Answer, Row, rows_of
+from dumpdb.store.file import Store
+from dumpdb.text import counted
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The dump and the run that a question is about; None stands for all."""
+
+    dump: str | None = None
+    run: int | None = None
+
+    # For a table with the columns dump and run, together with `parameters`.
+    CONDITION = "($dump IS NULL OR dump = $dump) AND ($run IS NULL OR run = $run)"
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {"dump": self.dump, "run": self.run}
+
+    def __str__(self) -> str:
+        dump = "the database" if self.dump is None else f"dump '{self.dump}'"
+        return dump if self.run is None else f"run {self.run} of {dump}"
+
+
+class Session:
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self.connection = connection
+
+    def rows(self, query: str, **parameters: Any) -> Answer[Row]:
+        result = self.connection.execute(query, parameters)
+        return rows_of([column[0] for column in result.description], result.fetchall())
+
+    def column(self, query: str, **parameters: Any) -> list[Any]:
+        return [row[0] for row in self.connection.execute(query, parameters).fetchall()]
+
+    def value(self, query: str, **parameters: Any) -> Any:
+        """None if there are no rows."""
+        return next(iter(self.column(query, **parameters)), None)
+
+    def check(self, scope: Scope) -> None:
+        """A mistyped dump or run must not look like one in which nothing was found."""
+        if scope == Scope():
+            return
+        counts = dict(
+            self.connection.execute("SELECT dump, count(*) FROM stored_runs GROUP BY 1 ORDER BY 1").fetchall()
+        )
+        if scope.dump is not None and scope.dump not in counts:
+            raise NotFoundError(f"There is no dump named '{scope.dump}'. The database holds: {', '.join(counts)}.")
+        runs = max(counts.values(), default=0) if scope.dump is None else counts[scope.dump]
+        if scope.run is not None and not 0 <= scope.run < runs:
+            raise NotFoundError(f"There is no run {scope.run} in {Scope(scope.dump)}. Its runs are 0 to {runs - 1}.")
+
+    def loss_gaps(self, scope: Scope) -> list[str]:
+        """A sentence for each dump that is incomplete within the scope."""
+        losses = self.rows(
+            """
+            SELECT dump, count(*) AS count, string_agg(DISTINCT kind, ', ' ORDER BY kind) AS kinds FROM problems
+            WHERE severity = 'loss' AND ($dump IS NULL OR dump = $dump) AND coalesce(run = $run, true)
+            GROUP BY dump ORDER BY dump
+            """,
+            **scope.parameters,
+        )
+        return [
+            f"Dump '{row.dump}' is incomplete ({counted(row.count, 'loss', 'losses')}: {row.kinds}), "
+            "so this answer may miss something. The table problems has the details."
+            for row in losses
+        ]
+
+    def unmeasured_dumps(self, scope: Scope) -> Answer[Row]:
+        return self.rows(
+            f"""
+            SELECT DISTINCT dump, root FROM stored_runs JOIN stored_dumps USING (dump)
+            WHERE unmeasured_count > 0 AND {Scope.CONDITION} ORDER BY dump
+            """,
+            **scope.parameters,
+        )
+
+
+@contextmanager
+def session_of(store: Store) -> Iterator[Session]:
+    with store.connect() as connection, query_errors():
+        yield Session(connection)
+
+
+@contextmanager
+def query_errors() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.Error as error:
+        raise QueryError(" ".join(str(error).partition("\n\nLINE ")[0].split())) from error
+
+
+def matching(pattern: str, names: Iterable[str | None]) -> list[str]:
+    """Patterns mean what they do in tfdbg. DuckDB's RE2 has no look-aheads, so Python does the matching."""
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise InputError(
+            f"'{pattern}' is not a regular expression: {error}. Patterns are Python's re.match."
+        ) from error
+    return [name for name in names if name is not None and compiled.match(name)]

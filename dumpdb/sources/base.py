@@ -1,0 +1,116 @@
+"""What every source of dump files offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import BinaryIO, NamedTuple
+
+BLOCK_BYTES = 8 << 20
+NOT_READ = -1
+
+
+class Stamp(NamedTuple):
+    """What tells, without reading it, that a file has changed."""
+
+    size: int
+    modified_ns: int
+
+
+@dataclass
+class Listing:
+    """Paths are relative to the source, with `/` between their parts."""
+
+    files: list[str] = field(default_factory=list)
+    directories: list[str] = field(default_factory=list)  # Seen, but not entered.
+    links: list[tuple[str, str]] = field(default_factory=list)  # Links to directories, and where they lead.
+    failures: list[tuple[str, str]] = field(default_factory=list)  # Directories that cannot be listed, and why.
+
+
+@dataclass
+class Block:
+    """Small files, read back to back into one buffer. The buffer may be reused for the next block."""
+
+    paths: Sequence[str]
+    buffer: bytearray
+    starts: Sequence[int]  # NOT_READ for a file that is large or unreadable: open it to find out which.
+    sizes: Sequence[int]
+    modified_ns: Sequence[int]
+
+
+class Source(ABC):
+    """A directory tree. Sources pickle, so that workers elsewhere can read from them. Methods raise OSError."""
+
+    location: str  # What `open_source` takes to come back here.
+
+    @abstractmethod
+    def within(self, directory: str) -> "Source":
+        """The source whose root is `directory`."""
+
+    @abstractmethod
+    def full_path(self, path: str) -> str:
+        """The absolute path or URL of a file."""
+
+    @abstractmethod
+    def scan(self, directory: str) -> Listing:
+        """The entries of one directory; "" is the root. A failure is recorded, not raised."""
+
+    @abstractmethod
+    def open(self, path: str) -> BinaryIO:
+        """A seekable file."""
+
+    @abstractmethod
+    def stamp(self, path: str) -> Stamp: ...
+
+    def read(self, path: str) -> bytes:
+        with self.open(path) as file:
+            return file.read()
+
+    def stamps(self, paths: Sequence[str]) -> list[Stamp | None]:
+        """None stands for a file that cannot be reached."""
+        return [self._stamp_if_there(path) for path in paths]
+
+    def walk(self, directories: Sequence[str], enough_files: int) -> Listing:
+        """Descends until it has enough files; the listing's directories are those still to be walked."""
+        found = Listing(directories=list(directories))
+        while found.directories and len(found.files) < enough_files:
+            level = self.scan(found.directories.pop())
+            found.files += level.files
+            found.directories += level.directories
+            found.links += level.links
+            found.failures += level.failures
+        return found
+
+    def read_small(self, paths: Sequence[str], largest: int) -> Iterator[Block]:
+        """Reads, in order, every file of up to `largest` bytes."""
+        done = 0
+        while done < len(paths):
+            buffer, starts, sizes, times = bytearray(), [], [], []
+            while done + len(starts) < len(paths) and len(buffer) < BLOCK_BYTES:
+                content, modified_ns = self._read_if_small(paths[done + len(starts)], largest)
+                starts.append(NOT_READ if content is None else len(buffer))
+                sizes.append(len(content or b""))
+                times.append(modified_ns)
+                buffer += content or b""
+            yield Block(paths[done : done + len(starts)], buffer, starts, sizes, times)
+            done += len(starts)
+
+    def _stamp_if_there(self, path: str) -> Stamp | None:
+        try:
+            return self.stamp(path)
+        except OSError:
+            return None
+
+    def _read_if_small(self, path: str, largest: int) -> tuple[bytes | None, int]:
+        try:
+            size, modified_ns = self.stamp(path)
+            return (self.read(path) if size <= largest else None), modified_ns
+        except OSError:
+            return None, 0
+
+
+def join(directory: str, name: str) -> str:
+    return f"{directory}/{name}" if directory and name else directory or name
+
+
+def reason(error: OSError) -> str:
+    return error.strerror or str(error)

@@ -1,0 +1,21 @@
+"""Decides which links to directories are followed, so that no loop is endless and no file counts twice."""
+
+from pathlib import PurePath
+
+from dumpdb.sources.base import Listing, Source
+
+
+class LinkGuard:
+    def __init__(self, root: str) -> None:
+        self._trees = {root: PurePath(root)}  # Where each followed link leads.
+
+    def directories(self, source: Source, listing: Listing) -> list[str]:
+        """The listing's directories, and those of its links that lead where nothing else does."""
+        links = [path for path, target in sorted(listing.links) if self._follows(source.full_path(path), target)]
+        return listing.directories + links
+
+    def _follows(self, link: str, target: str) -> bool:
+        new = PurePath(target)
+        if not any(new.is_relative_to(tree) or tree.is_relative_to(new) for tree in self._trees.values()):
+            self._trees[link] = new
+        return link in self._trees

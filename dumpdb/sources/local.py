@@ -1,0 +1,55 @@
+"""A dump on a mounted file system."""
+
+import errno
+import os
+import stat
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from dumpdb.errors import InputError
+from dumpdb.sources.base import Listing, Source, Stamp, join, reason
+
+
+@dataclass
+class LocalSource(Source):
+    location: str
+
+    @classmethod
+    def at(cls, root: str) -> "LocalSource":
+        if not os.path.exists(root):
+            raise InputError(f"{root} does not exist. Give the directory that TensorFlow dumped into.")
+        if not os.path.isdir(root):
+            raise InputError(f"{root} is a file, not a dump. Give the directory that TensorFlow dumped into.")
+        return cls(os.path.realpath(root))
+
+    def within(self, directory: str) -> "LocalSource":
+        return LocalSource(self.full_path(directory))
+
+    def full_path(self, path: str) -> str:
+        return os.path.join(self.location, path) if path else self.location
+
+    def scan(self, directory: str) -> Listing:
+        found = Listing()
+        try:
+            with os.scandir(self.full_path(directory)) as entries:
+                for entry in entries:
+                    path = join(directory, entry.name)
+                    if entry.is_dir(follow_symlinks=False):
+                        found.directories.append(path)
+                    elif entry.is_symlink() and os.path.isdir(entry.path):
+                        found.links.append((path, os.path.realpath(entry.path)))
+                    else:
+                        found.files.append(path)
+        except OSError as error:
+            found.failures.append((directory, reason(error)))
+        return found
+
+    def open(self, path: str) -> BinaryIO:
+        self.stamp(path)  # Opening a named pipe would wait for ever.
+        return open(self.full_path(path), "rb")
+
+    def stamp(self, path: str) -> Stamp:
+        status = os.stat(self.full_path(path))
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.EINVAL, "Not a regular file", path)
+        return Stamp(status.st_size, status.st_mtime_ns)

@@ -1,0 +1,42 @@
+-- Only for parts that have been ingested before. Runs that change go back to staging with their tensors, so that one
+-- piece of SQL places old and new alike. The rest stay as they are.
+
+CREATE OR REPLACE TEMP TABLE stale_tensors AS
+SELECT d.run_id, d.series_id, d.occurrence
+FROM staged_withdrawn w
+JOIN settling p USING (part_id)
+JOIN stored_runs r USING (part_id)
+JOIN located_data() d ON d.run_id = r.run_id AND d.path = path_below(p.directory, w.path);
+
+CREATE OR REPLACE TEMP TABLE reopened AS
+WITH earlier AS (FROM stored_runs WHERE part_id IN (SELECT part_id FROM settling))
+SELECT e.run_id FROM earlier e
+ANTI JOIN current_runs c ON c.part_id = e.part_id AND c.since = e.since AND c.until = e.until
+    AND (c.started, c.graph_id, c.run_key, c.session_run_index, c.fetches_info, c.feed_keys_info, c.graph_files)
+    IS NOT DISTINCT FROM
+        (e.started, e.graph_id, e.run_key, e.session_run_index, e.fetches_info, e.feed_keys_info, e.graph_files)
+UNION
+SELECT e.run_id FROM staged_tensors t
+ASOF JOIN (FROM earlier WHERE since < until) e ON t.part_id = e.part_id AND t.timestamp >= e.since
+UNION
+SELECT run_id FROM stale_tensors;
+
+INSERT INTO staged_tensors BY NAME
+SELECT r.part_id, s.layout_id, t.* EXCLUDE (run_id, series_id, occurrence)
+FROM stored_tensors t
+JOIN stored_runs r USING (run_id)
+JOIN stored_series s USING (series_id)
+ANTI JOIN stale_tensors USING (run_id, series_id, occurrence)
+WHERE run_id IN (FROM reopened);
+
+DELETE FROM stored_tensors WHERE run_id IN (FROM reopened);
+DELETE FROM stored_runs WHERE run_id IN (FROM reopened);
+DELETE FROM stored_problems
+WHERE run_id IN (FROM reopened) OR (NOT from_check AND part_id IN (SELECT part_id FROM settling));
+
+DELETE FROM current_runs c
+WHERE EXISTS (
+    FROM stored_runs r
+    WHERE r.part_id = c.part_id AND r.since = c.since AND r.until = c.until
+        AND r.session_run_index IS NOT DISTINCT FROM c.session_run_index
+);

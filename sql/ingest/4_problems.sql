@@ -1,0 +1,77 @@
+-- Stores what the readers reported, and checks the new runs against their graphs.
+
+INSERT INTO stored_problems
+SELECT p.dump, p.part_id, r.run_id, false, path_below(p.directory, x.path), x.severity, x.kind, x.message
+FROM staged_problems x
+JOIN settling p USING (part_id)
+LEFT JOIN stored_runs r ON r.part_id = x.part_id AND r.since < r.until
+    AND r.since <= coalesce(x.timestamp, -9223372036854775807) AND coalesce(x.timestamp, 9223372036854775806) < r.until;
+
+INSERT INTO stored_problems
+WITH
+checked AS (FROM stored_runs WHERE run_id IN (SELECT run_id FROM new_runs)),
+graph_devices AS (SELECT DISTINCT graph_id, device FROM nodes WHERE graph_id IN (SELECT graph_id FROM checked)),
+-- Tensors are numbered per graph, so that the rows of a large dump are compared as integers.
+numbered AS MATERIALIZED (
+    SELECT *, min(series_id) OVER (PARTITION BY graph_id, device, node_name, output_slot) AS tensor_id FROM new_series
+),
+firsts AS MATERIALIZED (
+    SELECT t.run_id, s.tensor_id, min(t.timestamp) AS timestamp
+    FROM stored_tensors t JOIN numbered s USING (series_id)
+    WHERE t.run_id IN (SELECT run_id FROM checked) AND t.occurrence = 0
+    GROUP BY ALL
+),
+strangers AS (
+    SELECT f.run_id, s.device, s.node_name, s.debug_op, s.graph_id,
+        s.device = '' OR (s.graph_id, s.device) IN (SELECT (graph_id, device) FROM graph_devices) AS device_has_graph,
+        (s.graph_id, s.node_name) IN (SELECT (graph_id, node_name) FROM nodes) AND s.device = '' AS on_several
+    FROM firsts f JOIN numbered s ON s.series_id = f.tensor_id
+    WHERE s.graph_id IS NOT NULL AND (s.op_type IS NULL OR s.device = '')
+),
+-- A consumer waits for the dumps of its inputs, except at a Merge and after Enter and NextIteration.
+waits AS (
+    SELECT DISTINCT src.tensor_id AS src_id, dst.tensor_id AS dst_id, src.node_name AS src_node, src.output_slot,
+        dst.node_name AS dst_node
+    FROM edges e
+    JOIN numbered src ON src.graph_id = e.graph_id AND src.device = e.src_device AND src.node_name = e.src_node
+        AND src.output_slot = e.src_slot
+    JOIN numbered dst ON dst.graph_id = e.graph_id AND dst.device = e.dst_device AND dst.node_name = e.dst_node
+    WHERE e.kind = 'data' AND NOT src.mute_if_healthy AND dst.op_type NOT IN ('Merge', 'RefMerge')
+        AND src.op_type NOT IN ('Enter', 'RefEnter', 'NextIteration', 'RefNextIteration')
+),
+findings(run_id, severity, kind, message) AS (
+    SELECT run_id, 'loss', 'empty_run', 'The run dumped no tensors, so nothing is known of it. Check that it watched '
+        || 'nodes that graph optimisation does not fold away.'
+    FROM checked
+    WHERE tensor_count = 0 AND NOT EXISTS (
+        SELECT 1 FROM watches w WHERE w.graph_id = checked.graph_id HAVING bool_and(w.mute_if_healthy)
+    )
+    UNION ALL
+    SELECT run_id, if(graph_expected, 'loss', 'note'), 'missing_graph',
+        'The run has no partition graphs, so op types and inputs are unknown. Pass its RunMetadata with --graphs FILE.'
+    FROM checked WHERE graph_id IS NULL AND tensor_count > 0
+    UNION ALL
+    SELECT DISTINCT run_id, 'loss', 'missing_graph',
+        'The run has no partition graph for device ' || device || ', so op types and inputs are unknown there.'
+    FROM strangers WHERE NOT device_has_graph
+    UNION ALL
+    SELECT DISTINCT run_id, 'note', 'ambiguous_device',
+        format('Several devices have a node named ''{}'', and its files do not say which they came from.', node_name)
+    FROM strangers WHERE on_several
+    UNION ALL
+    SELECT DISTINCT run_id, 'loss', 'node_not_in_graph',
+        format('Node name ''{}'' is not found in partition graphs{}. ', node_name, if(device = '', '', ' of device ' || device))
+        || 'Another session or thread may have dumped into this directory.'
+    FROM strangers WHERE device_has_graph AND NOT on_several AND graph_id IN (SELECT graph_id FROM watches)
+    UNION ALL
+    SELECT dst.run_id, 'note', 'causality_violated', format(
+        'Causality violated in timing relations of debug dumps: {} ({}) was dumped before its input {}:{} ({}).',
+        w.dst_node, dst.timestamp, w.src_node, w.output_slot, src.timestamp
+    )
+    FROM waits w
+    JOIN firsts dst ON dst.tensor_id = w.dst_id
+    JOIN firsts src ON src.tensor_id = w.src_id AND src.run_id = dst.run_id
+    WHERE dst.timestamp < src.timestamp
+)
+SELECT p.dump, p.part_id, f.run_id, true, path_below(p.directory, ''), f.severity, f.kind, f.message
+FROM findings f JOIN checked r USING (run_id) JOIN settling p USING (part_id);

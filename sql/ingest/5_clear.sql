@@ -1,0 +1,8 @@
+-- Empties the staging tables of what has been stored.
+
+DELETE FROM staged_tensors WHERE part_id IN (SELECT part_id FROM settling);
+DELETE FROM staged_runs WHERE part_id IN (SELECT part_id FROM settling);
+DELETE FROM staged_problems WHERE part_id IN (SELECT part_id FROM settling);
+DELETE FROM staged_withdrawn WHERE part_id IN (SELECT part_id FROM settling);
+DELETE FROM staged_layouts;
+DELETE FROM settling;

@@ -1,0 +1,63 @@
+-- The named filters that find and passes know.
+CREATE OR REPLACE VIEW filters AS
+SELECT
+    filter_name,  -- The filter's name.
+    description  -- Which tensors pass.
+FROM (VALUES
+    ('has_inf_or_nan', 'Holds a NaN or an infinity.'),
+    ('has_nan', 'Holds a NaN.'),
+    ('has_inf', 'Holds an infinity of either sign.'),
+    ('all_zero', 'Has elements, and all of them are 0.'),
+    ('uninitialized', 'Is a variable that has no value yet.'),
+    ('overflows_float16', 'Is a float tensor with a finite magnitude above 65504, the largest float16.'),
+    ('vanishing', 'Is a finite float tensor, not all 0, whose largest magnitude is below 1e-7.'),
+    ('exploding', 'Is a float tensor with a finite magnitude above 1e6.')
+) named(filter_name, description);
+
+-- Internal: the largest finite magnitude of a float or complex tensor; 0 for other tensors, NULL if it is not known.
+CREATE OR REPLACE MACRO float_magnitude(tensor_row) AS
+    CASE WHEN NOT regexp_matches(tensor_row.dtype, 'float|complex') OR NOT tensor_row.initialized THEN 0
+         WHEN tensor_row.min IS NOT NULL THEN greatest(abs(tensor_row.min), abs(tensor_row.max))
+         WHEN tensor_row.element_count <= tensor_row.nan_count + tensor_row.pos_inf_count + tensor_row.neg_inf_count
+         THEN 0 END;
+
+-- Whether a row of data passes a named filter; NULL if the dump cannot tell.
+--   wanted_filter: a filter_name of the view filters
+--   tensor_row: a row of data
+-- Example: SELECT count(*) FROM data WHERE passes('has_nan', data);
+CREATE OR REPLACE MACRO passes(wanted_filter, tensor_row) AS
+    CASE wanted_filter
+        WHEN 'has_inf_or_nan' THEN tensor_row.has_inf_or_nan
+        WHEN 'has_nan' THEN tensor_row.nan_count > 0 AND tensor_row.has_inf_or_nan IS NOT false
+        WHEN 'has_inf' THEN
+            tensor_row.pos_inf_count + tensor_row.neg_inf_count > 0 AND tensor_row.has_inf_or_nan IS NOT false
+        WHEN 'all_zero' THEN
+            tensor_row.element_count > 0 AND tensor_row.zero_count = tensor_row.element_count
+            AND tensor_row.initialized AND coalesce(tensor_row.dtype NOT IN ('object', 'resource', 'variant'), true)
+        WHEN 'uninitialized' THEN NOT tensor_row.initialized
+        WHEN 'overflows_float16' THEN float_magnitude(tensor_row) > 65504
+        WHEN 'vanishing' THEN
+            float_magnitude(tensor_row) > 0 AND float_magnitude(tensor_row) < 1e-7 AND NOT tensor_row.has_inf_or_nan
+        WHEN 'exploding' THEN float_magnitude(tensor_row) > 1e6
+        ELSE error('There is no filter named ' || wanted_filter || '. The view filters lists them.')
+    END;
+
+-- The rows of data that pass a named filter, in time order.
+--   wanted_filter: a filter_name of the view filters
+-- Example: SELECT run, tensor_name FROM find('has_nan') LIMIT 1;
+CREATE OR REPLACE MACRO find(wanted_filter := 'has_inf_or_nan') AS TABLE
+SELECT d.* FROM data d WHERE passes(wanted_filter, d)
+ORDER BY d.timestamp, d.dump, d.run, d.file_offset, d.occurrence, d.path;
+
+-- When a tensor was dumped, in microseconds since the first tensor of each run.
+--   wanted_tensor: a node name, a tensor name or a watch key
+--   dump, run: narrow the answer; by default it covers all
+-- Returns dump, run, device, watch_key, occurrence and rel_timestamp, in time order.
+-- Example: SELECT run, rel_timestamp FROM rel_timestamps('loss:0');
+CREATE OR REPLACE MACRO rel_timestamps(wanted_tensor, dump := NULL, run := NULL) AS TABLE
+WITH seed(wanted_name, wanted_dump, wanted_run) AS (SELECT wanted_tensor, dump::VARCHAR, run::INTEGER)
+SELECT d.dump, d.run, d.device, d.watch_key, d.occurrence, d.rel_timestamp
+FROM data d, seed
+WHERE seed.wanted_name IN (d.node_name, d.tensor_name, d.watch_key)
+    AND d.dump = coalesce(seed.wanted_dump, d.dump) AND d.run = coalesce(seed.wanted_run, d.run)
+ORDER BY d.dump, d.run, d.timestamp, d.occurrence;

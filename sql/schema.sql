@@ -1,0 +1,148 @@
+-- The tables. The comment above a table, and the one beside a column, are stored with COMMENT ON.
+-- A column with no comment takes that of the first column of its name.
+-- Tables named stored_* are dumpdb's own, and may change between releases: query the views.
+
+-- Facts about this database file.
+CREATE TABLE dumpdb_info (
+    format_version INTEGER NOT NULL,  -- The version of the database format.
+    written_by VARCHAR NOT NULL  -- The dumpdb release that last set the format.
+);
+
+-- Internal: one row per dump.
+CREATE TABLE stored_dumps (
+    dump VARCHAR NOT NULL,  -- The dump's name.
+    root VARCHAR NOT NULL,  -- The absolute path or URL of the dump.
+    given_graph_id BIGINT  -- The graph given with --graphs, for runs that hold none.
+);
+
+-- Internal: one row per piece of a dump that is read as a unit, such as a run directory.
+CREATE TABLE stored_parts (
+    part_id INTEGER NOT NULL,  -- Identifies the part.
+    dump VARCHAR NOT NULL,
+    format VARCHAR NOT NULL,  -- The dump format: tfdbg or debugger_v2.
+    directory VARCHAR NOT NULL,  -- The part's directory below the dump's root; empty for the root itself.
+    part_name VARCHAR NOT NULL,  -- Tells apart the parts of one directory.
+    state VARCHAR NOT NULL  -- What the reader remembers, to tell what is new next time.
+);
+
+-- Internal: one row per run.
+CREATE TABLE stored_runs (
+    run_id INTEGER NOT NULL,  -- Identifies the run, whatever its number becomes.
+    part_id INTEGER NOT NULL,
+    dump VARCHAR NOT NULL,
+    run INTEGER,  -- The run's number within its dump, from 0 in time order.
+    since BIGINT NOT NULL,  -- The part's tensors from this time on belong to the run...
+    until BIGINT NOT NULL,  -- ...up to, but not including, this time.
+    t0 BIGINT,  -- The timestamp of the run's first tensor; NULL if it has none.
+    tensor_count BIGINT,  -- The number of rows of data.
+    unmeasured_count BIGINT,  -- The number of rows of data whose statistics have not been computed yet.
+    started BIGINT,  -- When the run began, if its metadata or its directory's name tells.
+    graph_id BIGINT,  -- Identifies a graph by its content; NULL for a run that has none.
+    graph_expected BOOLEAN,  -- Whether the writer of this run dumps graphs.
+    global_step BIGINT,  -- The global step that the program passed to the debugger; -1 if it passed none.
+    feeds VARCHAR[],  -- The names of the fed tensors; NULL without core metadata.
+    fetches VARCHAR[],  -- The names of the fetched tensors; NULL without core metadata.
+    targets VARCHAR[],  -- The names of the ops that were run but not fetched; NULL without core metadata.
+    run_key VARCHAR,  -- The JSON array [feeds, fetches + targets], equal for steps of one kind.
+    session_run_index BIGINT,  -- The session's count of its runs, watched or not.
+    executor_step_index BIGINT,  -- The session's count of runs of this graph with these watches.
+    fetches_info VARCHAR,  -- Python's repr of the fetches, if a wrapper or hook wrote the dump.
+    feed_keys_info VARCHAR,  -- Python's repr of the feed keys, if a wrapper or hook wrote the dump.
+    graph_files VARCHAR[]  -- The files that hold the run's graph, relative to the run's path.
+);
+
+-- One row per node of a graph, without the debugger's own nodes.
+CREATE TABLE nodes (
+    graph_id BIGINT NOT NULL,
+    device VARCHAR NOT NULL,  -- The device's full name; empty if the dump does not tell.
+    node_name VARCHAR NOT NULL,  -- The node's name.
+    op_type VARCHAR,  -- The node's op, such as MatMul; NULL if no graph has the node.
+    attributes JSON  -- The node's attributes by name. Constants of up to 16 elements show their values.
+);
+
+-- One row per input of a node.
+CREATE TABLE edges (
+    graph_id BIGINT NOT NULL,
+    src_device VARCHAR NOT NULL,  -- The producer's device.
+    src_node VARCHAR NOT NULL,  -- The producer.
+    src_slot INTEGER,  -- The producer's output; NULL on a control edge.
+    dst_device VARCHAR NOT NULL,  -- The consumer's device.
+    dst_node VARCHAR NOT NULL,  -- The consumer.
+    dst_index INTEGER,  -- The position among the consumer's inputs, from 0. Control inputs come last.
+    kind VARCHAR NOT NULL  -- data, control, or device for the edge from a _Send to its _Recv.
+);
+
+-- One row per debug watch.
+CREATE TABLE watches (
+    graph_id BIGINT NOT NULL,
+    device VARCHAR NOT NULL,
+    node_name VARCHAR NOT NULL,
+    output_slot INTEGER NOT NULL,  -- Which of the node's outputs, from 0.
+    debug_op VARCHAR NOT NULL,  -- What recorded the tensor, such as DebugIdentity.
+    watch_key VARCHAR NOT NULL,  -- node_name:output_slot:debug_op.
+    gated_grpc BOOLEAN NOT NULL,  -- Whether a gRPC debug server can switch the watch on and off.
+    mute_if_healthy BOOLEAN NOT NULL,  -- Whether healthy tensors were left out of the dump.
+    lower_bound DOUBLE,  -- A numeric summary counts values at or below this as -Inf.
+    upper_bound DOUBLE  -- A numeric summary counts values at or above this as +Inf.
+);
+
+-- Internal: what a tensor has in common with its dumps in other steps, as its file tells it.
+CREATE TABLE stored_layouts (
+    layout_id BIGINT NOT NULL,  -- A hash of the layout.
+    device VARCHAR NOT NULL,
+    node_name VARCHAR NOT NULL,
+    output_slot INTEGER NOT NULL,
+    debug_op VARCHAR NOT NULL,
+    path_stem VARCHAR NOT NULL,  -- The file's path below its part's directory, without any timestamp.
+    stamped BOOLEAN NOT NULL,  -- Whether the file's name ends in the timestamp and the collision suffix.
+    dtype VARCHAR,  -- NumPy's name of the type (object for strings), or qint8 and the like, resource or variant.
+    shape BIGINT[],  -- The dimensions; empty for a scalar.
+    has_values BOOLEAN NOT NULL  -- Whether the dump holds the tensor itself, and not just a summary of it.
+);
+
+-- Internal: a layout as one graph sees it.
+CREATE TABLE stored_series (
+    series_id INTEGER NOT NULL,  -- Identifies the series.
+    layout_id BIGINT NOT NULL,
+    graph_id BIGINT,
+    device VARCHAR NOT NULL,
+    op_type VARCHAR
+);
+
+-- Internal: the numbers of each dumped tensor.
+CREATE TABLE stored_tensors (
+    run_id INTEGER NOT NULL,
+    series_id INTEGER NOT NULL,
+    occurrence INTEGER NOT NULL,  -- Counts, from 0, the dumps of a watch key on one device in a run: a loop's turn.
+    timestamp BIGINT NOT NULL,  -- When the tensor was dumped, in microseconds since 1970.
+    collision BIGINT NOT NULL,  -- Orders the dumps of one watch key that share a timestamp.
+    file_offset BIGINT NOT NULL,  -- Where the tensor's record begins in its file; 0 if it has the file to itself.
+    dump_size_bytes BIGINT NOT NULL,  -- The size of the tensor's file or record.
+    modified_ns BIGINT,  -- The file's modification time when it was read.
+    checksum UBIGINT,  -- XXH3-64 of the stored values or summary.
+    measured BOOLEAN NOT NULL,  -- Whether the statistics have been computed; false after ingest --no-stats.
+    initialized BOOLEAN,  -- False for a variable that had no value yet.
+    has_inf_or_nan BOOLEAN,  -- Whether the tensor is bad; NULL if the dump cannot tell.
+    element_count BIGINT,  -- The number of elements.
+    nan_count BIGINT,  -- The number of NaN elements.
+    pos_inf_count BIGINT,  -- The number of elements that are +Inf.
+    neg_inf_count BIGINT,  -- The number of elements that are -Inf.
+    zero_count BIGINT,  -- The number of elements that are 0.
+    min DOUBLE,  -- The least finite element. For complex tensors this and the next four describe magnitudes.
+    max DOUBLE,  -- The greatest finite element.
+    mean DOUBLE,  -- The mean of the finite elements.
+    std DOUBLE,  -- The population standard deviation of the finite elements.
+    l2_norm DOUBLE  -- The Euclidean norm of the finite elements.
+);
+
+-- Internal: one row per problem.
+CREATE TABLE stored_problems (
+    dump VARCHAR NOT NULL,
+    part_id INTEGER,
+    run_id INTEGER,
+    from_check BOOLEAN NOT NULL,  -- Whether a check of the tables found the problem, and not a reader.
+    path VARCHAR NOT NULL,  -- The file or directory, relative to the dump's root.
+    severity VARCHAR NOT NULL,  -- note if nothing is lost, loss if an answer may miss something.
+    kind VARCHAR NOT NULL,  -- The kind of problem, such as torn_file or stray_file.
+    message VARCHAR NOT NULL  -- What is wrong and what to do about it.
+);

@@ -1,0 +1,71 @@
+-- The public views. Comments are stored as in schema.sql.
+-- The columns dump and run are always qualified: macros that read these views have parameters of those names.
+
+-- Internal: joins a directory and a path, either of which may be empty. Both empty give '.'.
+CREATE OR REPLACE MACRO path_below(parent_path, child_path) AS
+    CASE WHEN parent_path = '' THEN if(child_path = '', '.', child_path)
+         WHEN child_path = '' THEN parent_path
+         ELSE parent_path || '/' || child_path END;
+
+-- One row per dump: what one ingest of a root indexed.
+CREATE OR REPLACE VIEW dumps AS
+SELECT
+    d.dump,
+    d.root,
+    (SELECT string_agg(DISTINCT p.format, '+' ORDER BY p.format) FROM stored_parts p WHERE p.dump = d.dump) AS format
+FROM stored_dumps d;
+
+-- One row per run: one Session.run, or one step of a Debugger V2 dump.
+CREATE OR REPLACE VIEW runs AS
+SELECT
+    r.dump, r.run, r.graph_id,
+    path_below(p.directory, '') AS path,  -- The run's directory, relative to the dump's root.
+    r.t0, r.global_step, r.feeds, r.fetches, r.targets, r.run_key, r.tensor_count,
+    r.session_run_index, r.executor_step_index, r.fetches_info, r.feed_keys_info, r.graph_files
+FROM stored_runs r JOIN stored_parts p USING (part_id);
+
+-- Internal: the rows of data, with what it takes to order them and to load their values.
+CREATE OR REPLACE MACRO located_data() AS TABLE
+SELECT
+    r.dump, r.run, r.graph_id, s.device, s.node_name, s.output_slot, s.debug_op, t.occurrence,
+    s.tensor_name, s.tensor_name || ':' || s.debug_op AS watch_key, s.op_type,
+    t.timestamp, t.timestamp - r.t0 AS rel_timestamp, t.dump_size_bytes,
+    r.prefix || s.path_stem
+        || if(s.stamped, '_' || t.timestamp || if(t.collision > 0, '-' || t.collision, ''), '') AS path,
+    t.file_offset, s.dtype, s.shape, t.initialized, t.element_count,
+    t.nan_count, t.pos_inf_count, t.neg_inf_count, t.zero_count, t.has_inf_or_nan,
+    t.min, t.max, t.mean, t.std, t.l2_norm,
+    if(s.has_values AND t.initialized, t.checksum, NULL) AS content_hash, s.has_values,
+    t.measured, t.collision, t.checksum, t.modified_ns, r.root, r.format, t.run_id, t.series_id
+FROM stored_tensors t
+JOIN (
+    SELECT r.*, p.format, d.root, if(p.directory = '', '', p.directory || '/') AS prefix
+    FROM stored_runs r JOIN stored_parts p USING (part_id) JOIN stored_dumps d ON d.dump = r.dump
+) r USING (run_id)
+JOIN (
+    SELECT series.*, layout.* EXCLUDE (layout_id, device), node_name || ':' || output_slot AS tensor_name
+    FROM stored_series series JOIN stored_layouts layout USING (layout_id)
+) s USING (series_id);
+
+-- One row per dumped tensor. The statistics describe the watched tensor, and are NULL where the dump does not tell.
+CREATE OR REPLACE VIEW data AS
+SELECT
+    d.dump, d.run, graph_id, device, node_name, output_slot, debug_op, occurrence,
+    tensor_name,  -- node_name:output_slot.
+    watch_key, op_type, timestamp,
+    rel_timestamp,  -- Microseconds since the run's first tensor.
+    dump_size_bytes,
+    path,  -- The tensor's file, relative to the dump's root.
+    file_offset, dtype, shape, initialized, element_count,
+    nan_count, pos_inf_count, neg_inf_count, zero_count, has_inf_or_nan, min, max, mean, std, l2_norm,
+    content_hash,  -- XXH3-64 of the elements' bytes; NULL for a summary.
+    has_values, measured
+FROM located_data() d;
+
+-- One row per thing that was not read, or that is inconsistent. A row goes when its cause does.
+CREATE OR REPLACE VIEW problems AS
+SELECT
+    p.dump,
+    r.run,  -- The run that the problem belongs to; NULL if it concerns no single run.
+    p.path, p.severity, p.kind, p.message
+FROM stored_problems p LEFT JOIN stored_runs r USING (run_id);

@@ -1,0 +1,33 @@
+import shutil
+
+import pytest
+
+from tests import support
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """The unpacked tfdbg corpus, with dumps/<release>/<scenario> and answers/. Copy a dump before changing it."""
+    return support.unpacked("tfdbg")
+
+
+@pytest.fixture(scope="session")
+def dumps(corpus):
+    """The dumps of the newest release, by scenario."""
+    return corpus / "dumps" / support.NEWEST
+
+
+@pytest.fixture
+def copy_of(corpus, tmp_path):
+    def copy(scenario, release=support.NEWEST, to=None):
+        return shutil.copytree(corpus / "dumps" / release / scenario, tmp_path / (to or scenario))
+
+    return copy
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs a dumpdb command in this process, in an empty directory. The result has exit_code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("DUMPDB_DB", raising=False)
+    return support.run_cli
