@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+DEMO := build/demo
+
+.PHONY: demo test test-packaging lint docs protos install
+
+demo: export DUMPDB_DB := $(DEMO)/dump.duckdb
+demo: $(INSTALLED)
+	@rm -rf $(DEMO) && mkdir -p $(DEMO)
+	tar -xzf examples/train.tar.gz -C $(DEMO)
+	$(BIN)/dumpdb ingest $(DEMO)/train
+	@printf '\nThe first tensor that holds a NaN:\n'
+	$(BIN)/dumpdb find has_nan --first 1
+	@printf '\nThat tensor and all that feeds it, in microseconds since the step began:\n'
+	$(BIN)/dumpdb sql - < examples/first_nan_inputs.sql
+	@printf '\nAsk your own question:\n  $(BIN)/dumpdb sql --db $(DUMPDB_DB) "SELECT run, max FROM data LIMIT 5"\n'
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n auto
+
+test-packaging: $(INSTALLED)
+	$(BIN)/pytest -v -m packaging tests/test_packaging.py
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
+
+protos: $(INSTALLED)
+	$(BIN)/python -m grpc_tools.protoc -I protos --include_imports --descriptor_set_out=protos/dumpdb.binpb protos/*.proto
+
+install: $(INSTALLED)
+
+# Only an environment that this rule made is cleared, since VENV may name any directory.
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(if $(wildcard $@),--clear) $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@touch $@
