@@ -1,6 +1,9 @@
 -- The public views. Comments are stored as in schema.sql.
 -- The columns dump and run are always qualified: macros that read these views have parameters of those names.
 
+-- Internal: DuckDB 2 stores if() as a call of a function that DuckDB 1 lacks. This lets both read the same file.
+CREATE OR REPLACE MACRO "if"(test, when_true, otherwise) AS CASE WHEN test THEN when_true ELSE otherwise END;
+
 -- Internal: joins a directory and a path, either of which may be empty. Both empty give '.'.
 CREATE OR REPLACE MACRO path_below(parent_path, child_path) AS
     CASE WHEN parent_path = '' THEN if(child_path = '', '.', child_path)

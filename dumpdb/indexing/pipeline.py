@@ -141,6 +141,9 @@ def _totals(connection: duckdb.DuckDBPyConnection, dump: str) -> tuple[int, ...]
             SELECT count(*), coalesce(sum(dump_size_bytes), 0), count(*) FILTER (has_inf_or_nan)
             FROM stored_tensors WHERE run_id IN (SELECT run_id FROM stored_runs WHERE dump = $1)
         ),
-        (SELECT count(*) FILTER (severity = 'note'), count(*) FILTER (severity = 'loss') FROM stored_problems WHERE dump = $1)
+        (
+            SELECT count(*) FILTER (severity = 'note'), count(*) FILTER (severity = 'loss')
+            FROM stored_problems WHERE dump = $1
+        )
     """
     return connection.execute(query, [dump]).fetchall()[0]

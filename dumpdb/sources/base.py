@@ -84,7 +84,8 @@ class Source(ABC):
         """Reads, in order, every file of up to `largest` bytes."""
         done = 0
         while done < len(paths):
-            buffer, starts, sizes, times = bytearray(), [], [], []
+            starts: list[int] = []
+            buffer, sizes, times = bytearray(), [], []
             while done + len(starts) < len(paths) and len(buffer) < BLOCK_BYTES:
                 content, modified_ns = self._read_if_small(paths[done + len(starts)], largest)
                 starts.append(NOT_READ if content is None else len(buffer))

@@ -85,7 +85,7 @@ class FileStore(Store):
     def _check_magic(self) -> None:
         """DuckDB would open a CSV, Parquet or SQLite file too."""
         try:
-            # Closing a file drops all of this process's POSIX locks on it, so a file known to be DuckDB's is left alone.
+            # Closing a file drops this process's POSIX locks on it, so one known to be DuckDB's is left alone.
             identity = (status := os.stat(self.path)).st_dev, status.st_ino, self.path
             if identity in _duckdb_files:
                 return

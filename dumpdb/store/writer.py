@@ -60,7 +60,8 @@ class Writer:
             return {}
         rows = self._connection.execute(
             """
-            SELECT d.path[length(p.directory) + if(p.directory = '', 1, 2):], d.dump_size_bytes, d.modified_ns, d.measured
+            SELECT d.path[length(p.directory) + if(p.directory = '', 1, 2):],
+                d.dump_size_bytes, d.modified_ns, d.measured
             FROM stored_parts p JOIN stored_runs r USING (part_id) JOIN located_data() d USING (run_id)
             WHERE p.part_id = ?
             """,
@@ -140,9 +141,7 @@ class Writer:
         if self._finished:
             execute(f"INSERT INTO settling SELECT {', '.join(['unnest(?)'] * 6)}", _columns(self._finished))
             for name in _GRAPH_TABLES:
-                execute(
-                    f"INSERT INTO {name} FROM staged_{name} ANTI JOIN {name} USING (graph_id); DELETE FROM staged_{name}"
-                )
+                execute(f"INSERT INTO {name} FROM staged_{name} ANTI JOIN {name} USING (graph_id)")
             execute(script("ingest/1_runs"))
             if any(part_id < self._first_new_part_id for part_id, *_ in self._finished):
                 self._reopens = True

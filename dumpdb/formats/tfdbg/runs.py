@@ -126,7 +126,7 @@ def _files_by_run(runs: Sequence[Run], files: Sequence[_GraphFile]) -> list[list
 def _earlier_executor(run: Run, executors: Sequence[_Executor]) -> _Executor | None:
     alike = [executor for executor in executors if _same_request(executor.run_key, run.run_key)]
     in_step = [executor for executor in alike if executor.steps == run.executor_step_index]
-    return (in_step or alike or [None])[-1]
+    return (in_step or alike)[-1] if alike else None
 
 
 def _same_request(one: str | None, other: str | None) -> bool:
