@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -57,17 +57,18 @@ class Database:
 
     def sql(self, query: str, params: Sequence[Any] | Mapping[str, Any] | None = None) -> duckdb.DuckDBPyRelation:
         """Runs any SQL and returns a DuckDB relation, or None for a statement. A file is opened read-only."""
-        connection = self._store.connect()
-        with query_errors():
-            for row in Session(connection).unmeasured_dumps(Scope()):
-                warn(
-                    f"Dump '{row.dump}' was ingested with --no-stats, so statistics are missing. Ingest it again to add them."
-                )
-            return connection.sql(query, params=params)
+        with ExitStack() as on_failure, query_errors():
+            # A kept traceback, as in a notebook, would otherwise keep the file locked.
+            connection = on_failure.enter_context(self._store.connect())
+            _warn_of_missing_statistics(Session(connection), Scope())
+            relation = connection.sql(query, params=params)
+            on_failure.pop_all()
+            return relation
 
     def info(self, *, dump: str | None = None, run: int | None = None) -> Answer[Row]:
         """One row per dump, with its counts of runs, tensors, bytes, bad tensors and problems."""
         with self._session() as session:
+            _warn_of_missing_statistics(session, Scope(dump, run))
             return info.dumps(session, Scope(dump, run))
 
     def problems(self, *, dump: str | None = None, run: int | None = None) -> Answer[Row]:
@@ -150,8 +151,11 @@ class Database:
         needs_statistics = isinstance(selection.filter, str) or selection.where
         with self._measured_session(selection.scope) if needs_statistics else self._session() as session:
             found = find.select(session, selection)
+            several_dumps = selection.scope.dump is None and session.value("SELECT count(*) FROM stored_dumps") > 1
         if callable(selection.filter):
             found = find.passing(found, selection.filter, selection.first_n)
+        if several_dumps and len({datum.dump for datum in found}) == 1:
+            found.notes.append(f"Every row is from dump '{found[0].dump}'.")
         return _with_warnings(found)
 
     def _session(self) -> AbstractContextManager[Session]:
@@ -175,6 +179,11 @@ class Database:
                 ) from error
         with self._session() as session:
             yield session
+
+
+def _warn_of_missing_statistics(session: Session, scope: Scope) -> None:
+    for row in session.unmeasured_dumps(scope):
+        warn(f"Dump '{row.dump}' was ingested with --no-stats, so statistics are missing. Ingest it again to add them.")
 
 
 def _with_warnings(answer: AnswerType) -> AnswerType:

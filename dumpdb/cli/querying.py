@@ -45,7 +45,9 @@ def info(db: Database, output_format: str, dump: str | None, run: int | None) ->
 def sql(query: str, db: Database, output_format: str) -> None:
     """Run any SQL on the database, which is opened read-only. A QUERY of - is read from standard input."""
     relation = db.sql(sys.stdin.read() if query == "-" else query)
-    if relation is None:
+    if relation is None:  # A statement, which has no columns.
+        if output_format == "json":
+            print_rows((), (), output_format)
         return
     with query_errors():
         columns = relation.columns
@@ -57,8 +59,9 @@ def sql(query: str, db: Database, output_format: str) -> None:
 
 def _streamed(relation: Any) -> Iterable[Sequence[Any]]:
     if hasattr(type(relation), "iter_rows"):
-        return iter(relation.iter_rows())
-    return iter(relation.fetchone, None)  # DuckDB 1, the last for Python 3.10.
+        yield from relation.iter_rows()
+    else:
+        yield from iter(relation.fetchone, None)  # DuckDB 1, the last for Python 3.10.
 
 
 @cli.command()

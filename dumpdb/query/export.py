@@ -1,5 +1,6 @@
 """Writes the tables as Parquet."""
 
+import json
 import os
 from pathlib import Path
 
@@ -20,6 +21,10 @@ _TABLES = {
     "watches": f"FROM watches WHERE {_IN_GRAPHS}",
     "problems": f"FROM problems WHERE ({_IN_DUMP}) AND coalesce(run = $run, true)",
 }
+# Untold, pandas reads integers with a NULL among them as floats, which rounds a 64-bit hash.
+_HASH_TYPE = {"name": "content_hash", "pandas_type": "uint64", "numpy_type": "UInt64", "metadata": None}
+_PANDAS_TYPES = json.dumps({"index_columns": [], "columns": [_HASH_TYPE]})
+_MORE_OPTIONS = {"data": f", KV_METADATA {{pandas: '{_PANDAS_TYPES}'}}"}
 
 
 def export_parquet(session: Session, directory: str | os.PathLike[str], scope: Scope) -> Answer[Row]:
@@ -28,9 +33,8 @@ def export_parquet(session: Session, directory: str | os.PathLike[str], scope: S
     written = []
     for table, query in _TABLES.items():
         path = str(folder / f"{table}.parquet")
-        count = session.value(
-            f"COPY ({query}) TO $path (FORMAT parquet, COMPRESSION zstd)", path=path, **scope.parameters
-        )
+        options = "FORMAT parquet, COMPRESSION zstd" + _MORE_OPTIONS.get(table, "")
+        count = session.value(f"COPY ({query}) TO $path ({options})", path=path, **scope.parameters)
         written.append((table, count, path))
     return rows_of(("table", "rows", "path"), written)
 

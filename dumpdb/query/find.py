@@ -21,6 +21,8 @@ SORT_KEYS = {
     "tensor_name": ("tensor_name",),
 }
 _LOADABLE = "initialized IS NOT false AND coalesce(dtype NOT IN ('resource', 'variant'), true) OR NOT has_values"
+# Elsewhere a NULL is a fact, such as the maximum of a tensor that has no finite element.
+_PARTLY_KNOWN = "NOT has_values OR has_inf_or_nan IS NULL OR op_type IS NULL OR dtype LIKE 'complex%'"
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,17 @@ def select(session: Session, selection: Selection) -> Answer[Datum]:
         raise InputError(f"Cannot take the first {selection.first_n} rows. Give a number from 1, or 0 for all.")
     narrowed, parameters = _narrowing(session, selection)
     order, gaps = _order(selection), session.loss_gaps(selection.scope)
+    tests = [f"({selection.where}\n)"] if selection.where else []
+    if isinstance(selection.filter, str):
+        tests.append(_condition(session, selection.filter))
+    test = f"({' AND '.join(tests) or 'true'})"
     if callable(selection.filter):
-        found = select_data(session, f"{narrowed} AND ({_LOADABLE})", parameters, order)
-    elif selection.filter is None:
-        found = select_data(session, narrowed, parameters, order, selection.first_n)
+        found = select_data(session, f"{narrowed} AND {test} AND ({_LOADABLE})", parameters, order)
     else:
-        condition = _condition(session, selection.filter)
-        found = select_data(session, f"{narrowed} AND {condition}", parameters, order, selection.first_n)
-        if selection.filter.isidentifier():
-            gaps += _unknown(session, f"{narrowed} AND {condition} IS NULL", parameters, selection.filter)
+        found = select_data(session, f"{narrowed} AND {test}", parameters, order, selection.first_n)
+    if tests:
+        shown = selection.filter if isinstance(selection.filter, str) and not selection.where else "the condition"
+        gaps += _unknown(session, narrowed, test, parameters, shown)
     if not found and not session.value(
         f"SELECT sum(tensor_count) FROM stored_runs WHERE {Scope.CONDITION}", **selection.scope.parameters
     ):
@@ -98,8 +102,6 @@ def _narrowing(session: Session, selection: Selection) -> tuple[str, dict[str, A
     def distinct(column: str, table: str) -> list[Any]:
         return session.column(f"SELECT DISTINCT {column} FROM {table}")
 
-    if selection.where:
-        conditions.append(f"({selection.where}\n)")
     if selection.device is not None:
         among(
             "device",
@@ -137,21 +139,22 @@ def _order(selection: Selection) -> str:
     return ", ".join(f"{key} DESC" if selection.reverse else key for key in keys)
 
 
-def _unknown(session: Session, condition: str, parameters: dict[str, Any], filter_name: str) -> list[str]:
-    """Counts the tensors that the filter cannot judge, and that no other debug op of theirs settles."""
-    if not session.value(f"SELECT 1 FROM located_data() data WHERE {condition} LIMIT 1", **parameters):
+def _unknown(session: Session, narrowed: str, test: str, parameters: dict[str, Any], shown: str) -> list[str]:
+    """Counts the tensors that the test cannot judge, and that no other debug op of theirs settles."""
+    undecided = f"FROM located_data() data WHERE {narrowed} AND {test} IS NULL AND ({_PARTLY_KNOWN})"
+    if not session.value(f"SELECT 1 {undecided} LIMIT 1", **parameters):
         return []
     groups = session.rows(
         f"""
         SELECT if(has_values AND measured, dtype, debug_op) AS kind, count(*) AS count
-        FROM (FROM located_data() data WHERE {condition}) unknown
-        ANTI JOIN (FROM data WHERE {_condition(session, filter_name)} IS NOT NULL) known
+        FROM ({undecided}) unknown
+        ANTI JOIN (FROM located_data() data WHERE {test} IS NOT NULL) known
             USING (dump, run, device, node_name, output_slot, occurrence)
         GROUP BY 1 ORDER BY 1
         """,
         **parameters,
     )
     return [
-        f"The dump does not tell whether {counted(row.count, 'tensor')} ({row.kind}) would pass {filter_name}."
+        f"The dump does not tell whether {counted(row.count, 'tensor')} ({row.kind}) would pass {shown}."
         for row in groups
     ]

@@ -87,7 +87,8 @@ def _verify(datum: Datum, found: int) -> None:
 
 def _changed(datum: Datum) -> TensorUnavailableError:
     return TensorUnavailableError(
-        f"{datum.file_path} has changed since it was ingested. Restore it, or run `dumpdb ingest` again to index it as it is."
+        f"{datum.file_path} has changed since it was ingested. "
+        "Restore it, or run `dumpdb ingest` again to index it as it is."
     )
 
 

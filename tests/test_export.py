@@ -1,0 +1,65 @@
+"""Parquet that other tools read back whole."""
+
+import duckdb
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support import PUBLIC_TABLES, ingest, json_rows, rows
+
+READERS = {
+    "pyarrow": pq.read_table,
+    "pandas": lambda path: pa.Table.from_pandas(pd.read_parquet(path), preserve_index=False),
+    "polars": lambda path: pl.read_parquet(path).to_arrow(),
+    "duckdb": lambda path: pa.table(duckdb.read_parquet(str(path)).arrow()),
+}
+
+
+@pytest.fixture(scope="module")
+def db(dumps, tmp_path_factory):
+    names = ("dtypes", "dtypes_nonfinite", "shapes", "odd_names", "uninitialized", "wrapper_train", "node_io_dump")
+    return ingest([dumps / name for name in names], database=tmp_path_factory.mktemp("export") / "all.duckdb")
+
+
+@pytest.fixture(scope="module")
+def exported(db, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("parquet") / "it's new"
+    db.export(directory)
+    return directory
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("table", PUBLIC_TABLES)
+def test_every_value_is_read_back(db, exported, table, reader):
+    expected = pa.table(db.sql(f"FROM {table}").arrow())
+    found = READERS[reader](exported / f"{table}.parquet")
+    assert found.column_names == expected.column_names
+    assert found.num_rows == expected.num_rows > 0
+    assert sorted(map(repr, found.cast(expected.schema).to_pylist())) == sorted(map(repr, expected.to_pylist()))
+
+
+def test_one_run_comes_with_its_own_graph_only(cli, db):
+    written = json_rows(
+        cli("export", "out", "--dump", "wrapper_train", "--run", 2, "--db", db.path, "--format", "json")
+    )
+    assert {row["table"]: row["rows"] for row in written} == {
+        table: pq.read_metadata(f"out/{table}.parquet").num_rows for table in PUBLIC_TABLES
+    }
+    [(graph,)] = rows(db, "SELECT graph_id FROM runs WHERE dump = 'wrapper_train' AND run = 2")
+    assert pl.read_parquet("out/data.parquet").select("dump", "run").unique().rows() == [("wrapper_train", 2)]
+    assert set(pl.read_parquet("out/nodes.parquet")["graph_id"]) == {graph}
+
+
+def test_missing_statistics_are_computed_first(cli, dumps):
+    cli("ingest", dumps / "wrapper_train", "--no-stats")
+    assert cli("export", "out").exit_code == 0
+    assert pl.read_parquet("out/data.parquet")["has_inf_or_nan"].sum() == 20
+
+
+def test_a_file_in_the_place_of_the_directory(cli, db, tmp_path):
+    (tmp_path / "out").write_text("mine")
+    result = cli("export", "out", "--db", db.path)
+    assert result.exit_code == 2 and "cannot be made a directory" in result.stderr
+    assert (tmp_path / "out").read_text() == "mine"
