@@ -18,6 +18,7 @@ from dumpdb.errors import (
 if TYPE_CHECKING:
     from dumpdb.api import ingest, open
     from dumpdb.database import Database
+    from dumpdb.following import follow
     from dumpdb.query.datum import Datum
     from dumpdb.query.graph import Node
     from dumpdb.query.rows import Answer, Row
@@ -38,6 +39,7 @@ __all__ = [
     "Row",
     "StoreError",
     "TensorUnavailableError",
+    "follow",
     "ingest",
     "open",
 ]
@@ -46,6 +48,7 @@ __all__ = [
 _HOMES = {
     "ingest": "api",
     "open": "api",
+    "follow": "following",
     "Database": "database",
     "Datum": "query.datum",
     "Node": "query.graph",

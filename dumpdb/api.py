@@ -12,7 +12,7 @@ from dumpdb.text import counted
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from dumpdb.indexing.progress import OnProgress
+    from dumpdb.indexing.progress import IngestSummary, OnProgress
 
 Location = str | os.PathLike[str]
 DEFAULT_DATABASE = "dump.duckdb"
@@ -46,19 +46,24 @@ def ingest(
     """
     from dumpdb.indexing.pipeline import Options, index
 
-    roots = [
-        os.fspath(each) for each in ([root] if isinstance(root, str | os.PathLike) else list(root)) + [*more_roots]
-    ]
-    if not roots:
-        raise InputError("There is nothing to ingest. Give at least one root.")
+    roots = list_of_roots(root, more_roots)
     store = MemoryStore() if database is None else FileStore(database)
     db = Database(store, index(store, roots, Options(name, graphs, stats, jobs, executor, on_progress)))
-    report_problems(db, strict)
+    report_problems(db, db.ingested)
+    if strict:
+        require_whole(db.ingested)
     return db
 
 
-def report_problems(db: Database, strict: bool = False) -> None:
-    for summary in db.ingested:
+def list_of_roots(root: Location | Iterable[Location], more_roots: Iterable[Location]) -> list[str]:
+    roots = [os.fspath(each) for each in (*([root] if isinstance(root, str | os.PathLike) else root), *more_roots)]
+    if not roots or "" in roots:
+        raise InputError("There is nothing to ingest. Give the directory that TensorFlow dumped into.")
+    return roots
+
+
+def report_problems(db: Database, summaries: Iterable["IngestSummary"]) -> None:
+    for summary in summaries:
         if not summary.notes + summary.losses:
             continue
         problems = db.problems(dump=summary.dump)
@@ -66,5 +71,8 @@ def report_problems(db: Database, strict: bool = False) -> None:
             warn(f"{summary.root}{'' if problem.path == '.' else '/' + problem.path}: {problem.message}")
         if more := problems[_PROBLEMS_SHOWN:]:
             warn(f"Dump '{summary.dump}' has {counted(len(more), 'more problem')}. The table problems lists all.")
-    if strict and (losses := sum(summary.losses for summary in db.ingested)):
+
+
+def require_whole(summaries: Iterable["IngestSummary"]) -> None:
+    if losses := sum(summary.losses for summary in summaries):
         raise IncompleteDumpError(f"The ingest met {counted(losses, 'loss', 'losses')}. The table problems lists them.")

@@ -1,13 +1,18 @@
 """Commands that write the database."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from dumpdb import api
 from dumpdb.cli import options
 from dumpdb.cli.app import cli, say
+from dumpdb.cli.filters import resolve_filter
+from dumpdb.cli.output import print_answer
 from dumpdb.cli.progress import progress_bar
+from dumpdb.cli.querying import data_columns
+from dumpdb.errors import InputError
+from dumpdb.query.rows import Answer
 from dumpdb.text import counted, readable_size
 
 if TYPE_CHECKING:
@@ -22,42 +27,83 @@ if TYPE_CHECKING:
 @click.option("--no-stats", is_flag=True, help="Read no values now; compute statistics when a command needs them.")
 @click.option("--strict", is_flag=True, help="Exit with 1 if anything is lost.")
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="How many workers read.  [default: every core]")
+@click.option("--follow", is_flag=True, help="Keep indexing as the job writes, until Ctrl-C. ROOT need not exist yet.")
+@click.option("--until", metavar="FILTER", help="With --follow: stop at the first tensor that passes, and print it.")
+@options.exclude_node_names
+@click.option(
+    "--idle",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="With --follow: stop once nothing has changed for this long.",
+)
+@options.output_format
 def ingest(
     roots: tuple[str, ...],
     database: str,
-    name: str | None,
-    graphs: str | None,
     no_stats: bool,
     strict: bool,
-    jobs: int | None,
+    follow: bool,
+    until: str | None,
+    exclude_node_names: str | None,
+    idle: float | None,
+    output_format: str,
+    **how: Any,
 ) -> None:
     """Index dumps. Run again, it adds only what is new.
 
     ROOT is one run, a directory of runs, or a tree of those.
     """
-    with progress_bar() as on_progress:
-        db = api.ingest(
-            roots,
-            database=database,
-            name=name,
-            graphs=graphs,
-            stats=not no_stats,
-            strict=strict,
-            jobs=jobs,
-            on_progress=on_progress,
+    how |= {"database": database, "stats": not no_stats}
+    if follow:
+        summaries = _follow(
+            roots, until, output_format, exclude_node_names=exclude_node_names, idle_seconds=idle, **how
         )
-    for summary in db.ingested:
-        say(_describe(summary, database, with_statistics=not no_stats))
+    elif until or exclude_node_names or idle is not None:
+        raise click.UsageError("--until, -fenn and --idle need --follow.")
+    else:
+        with progress_bar() as on_progress:
+            summaries = api.ingest(roots, on_progress=on_progress, **how).ingested
+        for summary in summaries:
+            say(_describe(summary, database))
+    if strict:
+        api.require_whole(summaries)
 
 
-def _describe(summary: "IngestSummary", database: str, with_statistics: bool) -> str:
+def _follow(roots: tuple[str, ...], until: str | None, output_format: str, **how: Any) -> list["IngestSummary"]:
+    from dumpdb.following import follow
+
+    latest: dict[str, IngestSummary] = {}
+
+    def on_batch(summary: "IngestSummary") -> None:
+        latest[summary.dump] = summary
+        if summary.new_tensors:
+            say(_describe(summary, how["database"]))
+
+    say(f"Following {', '.join(roots)}. Stop with Ctrl-C.")
+    try:
+        found = follow(roots, until=resolve_filter(until) if until else None, on_batch=on_batch, **how)
+    except KeyboardInterrupt:
+        if until:
+            raise
+        found = None
+    if not latest:
+        raise InputError(f"No dump appeared in {', '.join(roots)}. Check that the job dumps there.")
+    api.report_problems(api.open(how["database"]), latest.values())
+    if until:
+        rows = [found] if found else []
+        print_answer(Answer(rows, list(found or ())), output_format, data_columns(rows, "nan_count", "min", "max"))
+        say(f"Stopped at {found.tensor_name} in run {found.run}." if found else f"No tensor has passed {until}.")
+    return list(latest.values())
+
+
+def _describe(summary: "IngestSummary", database: str) -> str:
     facts = [
         counted(summary.runs, "run"),
         counted(summary.tensors, "tensor")
         + (f" ({summary.new_tensors:,} new)" * (summary.new_tensors != summary.tensors)),
         readable_size(summary.size_bytes),
     ]
-    if with_statistics and summary.bad_tensors:
+    if summary.bad_tensors:
         facts.append(f"{summary.bad_tensors:,} with NaN or infinity")
     if summary.losses:
         facts.append(counted(summary.losses, "loss", "losses"))

@@ -20,6 +20,15 @@ class Part:
     name: str = ""  # Tells apart the parts that share a directory.
     foreign: frozenset[str] = frozenset()  # Entries of the directory that belong to something else.
 
+    def own(self, listing: Listing) -> Listing:
+        """The listing of the part's directory, without the foreign entries."""
+        files, directories = (
+            [p for p in paths if p not in self.foreign] for paths in (listing.files, listing.directories)
+        )
+        return Listing(
+            files, directories, [link for link in listing.links if link[0] not in self.foreign], listing.failures
+        )
+
 
 @dataclass
 class Claim:

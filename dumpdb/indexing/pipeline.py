@@ -40,11 +40,14 @@ class Options:
     executor: Executor | None = None
     on_progress: OnProgress | None = None
 
+    def checked(self, roots: Sequence[str]) -> "Options":
+        if self.name is not None and (len(roots) > 1 or not self.name):
+            raise InputError("A name is for one root, and cannot be empty. Ingest each root on its own.")
+        return self
+
 
 def index(store: Store, roots: Sequence[str], options: Options) -> list[IngestSummary]:
-    if options.name is not None and (len(roots) > 1 or not options.name):
-        raise InputError("A name is for one root, and cannot be empty. Ingest each root on its own.")
-    graph = load_given_graph(options)
+    graph = load_given_graph(options.checked(roots))
     with workers(options.jobs, options.executor) as pool:
         # Every root is checked before the database is touched.
         found = [discover(open_source(root), pool.executor) for root in roots]

@@ -13,7 +13,7 @@ from dumpdb.store.schema import script
 _STAGE_ROWS = 60_000  # Held as Arrow before they go to DuckDB, which can spill them.
 _COMMIT_ROWS = 400_000
 _GRAPH_TABLES = ("nodes", "edges", "watches")
-_UNFINISHED = "An ingest of this dump has not finished, so runs may be missing. Run it again, or wait for it."
+UNFINISHED = ("", "loss", "unfinished_ingest", "The ingest has not finished, so runs may be missing. Run it again.")
 
 
 class KnownPart(NamedTuple):
@@ -95,7 +95,7 @@ class Writer:
         if part_id in self._changed:
             self._finished.append((part_id, self._dump, format_name, directory, name, state))
             if self._uncommitted_rows >= _COMMIT_ROWS:
-                self._commit([("", "loss", "unfinished_ingest", _UNFINISHED)], last=False)
+                self._commit([UNFINISHED], last=False)
 
     def finish(self, problems: Iterable[Sequence[str]]) -> None:
         """`problems` are those outside any part: path, severity, kind and message."""

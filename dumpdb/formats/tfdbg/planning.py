@@ -12,7 +12,7 @@ from dumpdb.formats.tables import table
 from dumpdb.formats.tfdbg import names
 from dumpdb.formats.tfdbg.runs import has_nan_last, read_runs
 from dumpdb.formats.tfdbg.tensors import read_tensors
-from dumpdb.sources.base import Listing, Stamp
+from dumpdb.sources.base import Stamp
 
 BATCH_FILES = 4096
 _WALK_FILES = 4 * BATCH_FILES
@@ -20,10 +20,7 @@ _WALK_FILES = 4 * BATCH_FILES
 
 def plan(part: Part, context: Context) -> Plan:
     source = context.source
-    listing: Listing = yield Ask(partial(source.scan, ""))
-    listing.files = [path for path in listing.files if path not in part.foreign]
-    listing.directories = [path for path in listing.directories if path not in part.foreign]
-    listing.links = [link for link in listing.links if link[0] not in part.foreign]
+    listing = part.own((yield Ask(partial(source.scan, ""))))
     entries = listing.directories + [path for path, _ in listing.links]
     device_directories = any(path.startswith(names.DEVICE_PREFIX) for path in entries)
     nan_last = not device_directories and not any(map(names.CORE_FILE.fullmatch, listing.files))

@@ -1,0 +1,103 @@
+"""`dumpdb.follow`: index a job as it writes, and stop at the first tensor that passes a filter."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from dumpdb.api import Location, list_of_roots
+from dumpdb.database import Database
+from dumpdb.errors import DumpdbWarning, InputError
+from dumpdb.indexing.executors import workers
+from dumpdb.indexing.pipeline import Options, writing
+from dumpdb.indexing.progress import IngestSummary
+from dumpdb.indexing.watching import Watcher
+from dumpdb.query.datum import Datum
+from dumpdb.query.find import Predicate
+from dumpdb.store.file import FileStore
+
+_PAUSE_SECONDS = 0.25
+
+
+def follow(
+    root: Location | Iterable[Location],
+    *more_roots: Location,
+    database: Location,
+    until: str | Predicate | None = None,
+    exclude_node_names: str | None = None,
+    idle_seconds: float | None = None,
+    name: str | None = None,
+    graphs: Location | Sequence[bytes] | None = None,
+    stats: bool = True,
+    jobs: int | None = None,
+    on_batch: Callable[[IngestSummary], None] | None = None,
+) -> Datum | None:
+    """Keeps `database` up to date with the roots, which need not exist yet. Others can query it meanwhile.
+
+    Returns the first tensor that passes the filter `until`, or None once nothing has changed for `idle_seconds`.
+    With neither it runs until interrupted. The other arguments are those of `ingest` and `find`.
+    """
+    if exclude_node_names and until is None:
+        raise InputError("Excluding node names applies to a filter. Give one with --until.")
+    roots, store = list_of_roots(root, more_roots), FileStore(database)
+    options = Options(name, graphs, stats, jobs).checked(roots)
+    with writing(store):
+        pass  # Readers can open the database from now on.
+    search = _Search(Database(store), until, exclude_node_names)
+    with workers(jobs, None) as pool:
+        watcher = Watcher(store, roots, options, pool)
+
+        def poll(thorough: bool) -> Iterator[IngestSummary]:
+            for summary in watcher.poll(thorough):
+                if on_batch:
+                    on_batch(summary)
+                yield summary
+
+        last_change = time.monotonic()
+        while True:
+            began = time.monotonic()
+            is_last = idle_seconds is not None and began - last_change >= idle_seconds
+            for summary in poll(thorough=is_last):
+                last_change, is_last = time.monotonic(), False
+                if found := search.first_new(summary.dump):
+                    # An earlier tensor may have been half written, or in a directory that had already been listed.
+                    if next(poll(thorough=False), None):
+                        return search.first_new(summary.dump) or found
+                    return found
+            if is_last:
+                return None
+            time.sleep(_PAUSE_SECONDS)
+
+
+class _Search:
+    """Looks only at the runs that have grown since it last found nothing."""
+
+    def __init__(self, db: Database, until: str | Predicate | None, exclude_node_names: str | None) -> None:
+        self._db, self._until, self._exclude = db, until, exclude_node_names
+        self._cleared: set[tuple[str, int, int]] = set()
+        self._first("false", None)  # A mistyped filter fails now, not hours later.
+
+    def first_new(self, dump: str) -> Datum | None:
+        if self._until is None:
+            return None
+        with _quietly():
+            runs = self._db.sql("SELECT run, t0, tensor_count FROM runs WHERE dump = ?", [dump]).fetchall()
+        grown = [run for run, t0, count in runs if count and (dump, t0, count) not in self._cleared]
+        found = self._first(f"run IN {tuple(grown)}", dump) if grown else None
+        if found is None:
+            self._cleared.update((dump, t0, count) for _, t0, count in runs)
+        return found
+
+    def _first(self, where: str, dump: str | None) -> Datum | None:
+        if self._until is None:
+            return None
+        with _quietly():
+            return next(iter(self._db.find(self._until, 1, None, self._exclude, where=where, dump=dump)), None)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A dump that is being written is always incomplete, which is no news."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DumpdbWarning)
+        yield

@@ -1,0 +1,92 @@
+"""Indexes dumps while a job writes them. The database is held only while something new is being stored."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from dumpdb.errors import BusyError, InputError
+from dumpdb.formats.interface import Part
+from dumpdb.formats.problems import Problem
+from dumpdb.indexing.discovery import Discovery, discover
+from dumpdb.indexing.executors import Workers
+from dumpdb.indexing.pipeline import Options, index_dump, load_given_graph, writing
+from dumpdb.indexing.progress import IngestSummary
+from dumpdb.sources import open_source
+from dumpdb.sources.base import Source
+from dumpdb.sources.links import LinkGuard
+from dumpdb.store.file import Store
+from dumpdb.store.writer import UNFINISHED
+
+_PARTS_PER_CONNECTION = 16
+_READERS_TURN_SECONDS = 0.1
+_NEWEST_PARTS = 3
+
+
+@dataclass
+class _Seen:
+    signature: int
+    changed_at: float
+    checked_at: float
+
+
+class Watcher:
+    def __init__(self, store: Store, roots: Sequence[str], options: Options, pool: Workers) -> None:
+        self._store, self._roots, self._options, self._pool = store, roots, options, pool
+        self._graph = load_given_graph(options)
+        self._seen: dict[tuple[str, Part], _Seen] = {}
+
+    def poll(self, thorough: bool = False) -> Iterator[IngestSummary]:
+        """Stores what is new, and yields after each batch. Unless `thorough`, quiet parts are checked less often."""
+        for root in self._roots:
+            try:
+                source = open_source(root)
+            except InputError:  # The job has not made it yet.
+                continue
+            discovery = discover(source, self._pool.executor)
+            changed = self._changed(root, discovery, thorough)
+            while changed:
+                batch, rest = changed[:_PARTS_PER_CONNECTION], changed[_PARTS_PER_CONNECTION:]
+                problems = discovery.problems + [Problem(*UNFINISHED)] * bool(rest)
+                some = replace(discovery, parts=[part for part, _ in batch], problems=problems)
+                try:
+                    with writing(self._store) as connection:
+                        summary = index_dump(connection, root, some, self._pool, self._options, self._graph)
+                except BusyError:  # A slow reader must not end the watch.
+                    continue
+                now = time.monotonic()
+                self._seen.update({(root, part): _Seen(signature, now, now) for part, signature in batch})
+                changed = rest
+                yield summary
+                time.sleep(_READERS_TURN_SECONDS)
+
+    def _changed(self, root: str, discovery: Discovery, thorough: bool) -> list[tuple[Part, int]]:
+        now = time.monotonic()
+
+        def is_due(part: Part) -> bool:
+            seen = self._seen.get((root, part))
+            return seen is None or now - seen.checked_at >= (now - seen.changed_at) / 2
+
+        newest = discovery.parts[-_NEWEST_PARTS:]
+        due = [part for part in discovery.parts if thorough or part in newest or is_due(part)]
+        changed = []
+        for part, signature in zip(
+            due, self._pool.executor.map(partial(_signature, discovery.source), due), strict=True
+        ):
+            seen = self._seen.get((root, part))
+            if seen and seen.signature == signature:
+                seen.checked_at = now
+            else:
+                changed.append((part, signature))
+        return changed
+
+
+def _signature(root: Source, part: Part) -> int:
+    """Changes whenever one of the part's files appears, grows or goes."""
+    source, signature = root.within(part.directory), 0
+    links, listing = LinkGuard(source.location), part.own(source.scan(""))
+    while True:
+        signature += sum(stamp.size + stamp.modified_ns for stamp in source.stamps(listing.files) if stamp)
+        if not (pending := links.directories(source, listing)):
+            return signature
+        listing = source.walk(pending, 10_000)
