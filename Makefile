@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
+TENSORFLOW_VENV ?= .venv-tensorflow
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+TENSORFLOW_INSTALLED := $(TENSORFLOW_VENV)/.installed-with-tensorflow
 DEMO := build/demo
 
-.PHONY: demo test test-packaging lint docs protos install
+.PHONY: demo test test-packaging test-tensorflow lint docs protos install
 
 demo: export DUMPDB_DB := $(DEMO)/dump.duckdb
 demo: $(INSTALLED)
@@ -23,6 +25,9 @@ test: $(INSTALLED)
 
 test-packaging: $(INSTALLED)
 	$(BIN)/pytest -v -m packaging tests/test_packaging.py
+
+test-tensorflow: $(TENSORFLOW_INSTALLED)
+	$(TENSORFLOW_VENV)/bin/python -m pytest tests/with_tensorflow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -42,4 +47,10 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(if $(wildcard $@),--clear) $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@touch $@
+
+# TensorFlow has an environment to itself, so that every other test shows that dumpdb works without it.
+$(TENSORFLOW_INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(if $(wildcard $@),--clear) $(TENSORFLOW_VENV)
+	$(TENSORFLOW_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable . pytest 'tensorflow-cpu==2.22.*'
 	@touch $@

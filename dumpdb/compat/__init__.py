@@ -1,0 +1,60 @@
+"""tfdbg's reader, without TensorFlow. The four submodules imported here are named as TensorFlow names them."""
+
+from dumpdb.compat import common, debug_data, debug_gradients, debug_graphs
+from dumpdb.compat.common import GRPC_URL_PREFIX, RunKey, get_flattened_names, get_graph_element_name, get_run_key
+from dumpdb.compat.debug_data import (
+    DebugDumpDir,
+    DebugTensorDatum,
+    InconvertibleTensorProto,
+    WatchKeyDoesNotExistInDebugDumpDirError,
+    device_name_to_device_path,
+    device_path_to_device_name,
+    extract_core_metadata_from_event_proto,
+    has_inf_or_nan,
+    load_tensor_from_event,
+    load_tensor_from_event_file,
+)
+from dumpdb.compat.debug_gradients import gradient_values_from_dump
+from dumpdb.compat.debug_graphs import (
+    get_node_name,
+    get_output_slot,
+    get_tensor_name,
+    get_tensor_watch_key,
+    is_copy_node,
+    is_debug_node,
+    parse_debug_node_name,
+    parse_node_or_tensor_name,
+    reconstruct_non_debug_graph_def,
+)
+
+__all__ = [
+    "GRPC_URL_PREFIX",
+    "DebugDumpDir",
+    "DebugTensorDatum",
+    "InconvertibleTensorProto",
+    "RunKey",
+    "WatchKeyDoesNotExistInDebugDumpDirError",
+    "common",
+    "debug_data",
+    "debug_gradients",
+    "debug_graphs",
+    "device_name_to_device_path",
+    "device_path_to_device_name",
+    "extract_core_metadata_from_event_proto",
+    "get_flattened_names",
+    "get_graph_element_name",
+    "get_node_name",
+    "get_output_slot",
+    "get_run_key",
+    "get_tensor_name",
+    "get_tensor_watch_key",
+    "gradient_values_from_dump",
+    "has_inf_or_nan",
+    "is_copy_node",
+    "is_debug_node",
+    "load_tensor_from_event",
+    "load_tensor_from_event_file",
+    "parse_debug_node_name",
+    "parse_node_or_tensor_name",
+    "reconstruct_non_debug_graph_def",
+]

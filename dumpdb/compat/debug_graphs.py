@@ -1,0 +1,25 @@
+"""Stands in for tensorflow.python.debug.lib.debug_graphs."""
+
+from dumpdb.compat.messages import reconstruct_non_debug_graph_def
+from dumpdb.compat.names import (
+    get_node_name,
+    get_output_slot,
+    get_tensor_name,
+    get_tensor_watch_key,
+    is_copy_node,
+    is_debug_node,
+    parse_debug_node_name,
+    parse_node_or_tensor_name,
+)
+
+__all__ = [
+    "get_node_name",
+    "get_output_slot",
+    "get_tensor_name",
+    "get_tensor_watch_key",
+    "is_copy_node",
+    "is_debug_node",
+    "parse_debug_node_name",
+    "parse_node_or_tensor_name",
+    "reconstruct_non_debug_graph_def",
+]

@@ -1,0 +1,68 @@
+"""The names of nodes, tensors, watches and device directories."""
+
+import os
+import re
+
+from dumpdb.formats.tfdbg.names import DEVICE_PREFIX, device_of_directory
+
+_COPY_PREFIX, _DEBUG_PREFIX = "__copy_", "__dbg_"
+_GRADIENT_MARKER = re.compile(r"(.+)_([0-9]+)/gradient_debug_[0-9a-f]{32}(?:_[0-9]+)?", re.DOTALL)
+
+
+def parse_node_or_tensor_name(name: str) -> tuple[str, int | None]:
+    """The node name, and the output slot if the name has one."""
+    node_name, colon, slot = name.rpartition(":")
+    return (node_name, int(slot)) if colon and slot else (name, None)
+
+
+def get_node_name(element_name: str) -> str:
+    return parse_node_or_tensor_name(element_name)[0]
+
+
+def get_output_slot(element_name: str) -> int:
+    """A bare node name means slot 0."""
+    return parse_node_or_tensor_name(element_name)[1] or 0
+
+
+def get_tensor_name(node_name: str, output_slot: int) -> str:
+    return f"{node_name}:{output_slot}"
+
+
+def get_tensor_watch_key(node_name: str, output_slot: int, debug_op: str) -> str:
+    return f"{node_name}:{output_slot}:{debug_op}"
+
+
+def is_copy_node(node_name: str) -> bool:
+    return node_name.startswith(_COPY_PREFIX)
+
+
+def is_debug_node(node_name: str) -> bool:
+    return node_name.startswith(_DEBUG_PREFIX)
+
+
+def parse_debug_node_name(node_name: str) -> tuple[str, int, int, str]:
+    """The watched node, its output slot, the index of the debug op among those of that tensor, and the debug op."""
+    if not is_debug_node(node_name):
+        raise ValueError(f"Invalid prefix in debug node name: '{node_name}'")
+    fields = node_name.removeprefix(_DEBUG_PREFIX).rsplit("_", 2)
+    if len(fields) < 3 or not fields[1].isdecimal():
+        raise ValueError(f"Invalid debug node name: '{node_name}'")
+    tensor_name, index, debug_op = fields
+    watched, _, slot = tensor_name.partition(":")
+    if not slot.isdecimal():
+        raise ValueError(f"Invalid tensor name in debug node name: '{node_name}'")
+    return watched, int(slot), int(index), debug_op
+
+
+def marked_tensor(node_name: str) -> str | None:
+    """The tensor whose gradient this node marks as watched, if it is such a marker."""
+    marker = _GRADIENT_MARKER.fullmatch(node_name)
+    return get_tensor_name(marker[1], int(marker[2])) if marker else None
+
+
+def device_name_to_device_path(device_name: str | bytes) -> str:
+    return DEVICE_PREFIX + os.fsdecode(device_name).replace("/", ",").replace(":", "_")
+
+
+def device_path_to_device_name(device_dir: str | os.PathLike[str]) -> str:
+    return device_of_directory(os.path.basename(os.path.normpath(device_dir)))
