@@ -8,19 +8,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import duckdb
 
-from dumpdb.errors import DumpdbError, warn
-from dumpdb.query import find, graph, info, tensors
+from dumpdb.errors import DumpdbError, InputError, warn
+from dumpdb.query import find, gradients, graph, info, nodes, notation, tensors, walks
 from dumpdb.query.datum import Datum
 from dumpdb.query.find import Predicate, Selection
 from dumpdb.query.graph import Node
 from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Scope, Session, query_errors, session_of
+from dumpdb.query.walks import Tree
 from dumpdb.store.file import Store
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from dumpdb.indexing.progress import IngestSummary
+    from dumpdb.query.expressions import Evaluation
+    from dumpdb.query.viewing import TensorView
 
 
 AnswerType = TypeVar("AnswerType", bound=Answer[Any])
@@ -78,6 +81,8 @@ class Database:
 
     def add_tensor_filter(self, name: str, predicate: Predicate) -> None:
         """Names a callable of datum and tensor, for `find` and `list_tensors` on this object."""
+        if not isinstance(name, str) or not name:
+            raise InputError(f"{name!r} cannot name a filter. Give a string that is not empty.")
         if not callable(predicate):
             raise TypeError(f"The filter '{name}' is not callable. Give a function of datum and tensor.")
         self._filters[name] = predicate
@@ -102,6 +107,83 @@ class Database:
         return self._select(
             Selection(scope, filter, where, device_name, exclude_node_names=exclude_node_names, first_n=first_n or 0)
         )
+
+    def list_tensors(
+        self,
+        filter: str | Predicate | None = None,
+        *,
+        exclude_node_names: str | None = None,
+        node_names: str | None = None,
+        op_types: str | None = None,
+        dtypes: str | None = None,
+        where: str | None = None,
+        sort_by: str = "timestamp",
+        reverse: bool = False,
+        device_name: str | None = None,
+        dump: str | None = None,
+        run: int | None = None,
+    ) -> Answer[Datum]:
+        """The tensors that meet every condition given. `filter` is as for `find`; patterns are Python's `re.match`.
+
+        `sort_by` is timestamp, dump_size, op_type or tensor_name.
+        """
+        if exclude_node_names and not filter:
+            raise InputError("--filter_exclude_node_names narrows a filter, and there is none. Give one with -f.")
+        return self._select(
+            Selection(
+                Scope(dump, run),
+                filter or None,
+                where,
+                device_name,
+                node_names=node_names,
+                exclude_node_names=exclude_node_names,
+                op_types=op_types,
+                dtypes=dtypes,
+                sort_by=sort_by,
+                reverse=reverse,
+            )
+        )
+
+    def gradients(
+        self, variable: str | None = None, *, dump: str | None = None, run: int | None = None
+    ) -> Answer[Datum]:
+        """The dumped gradients of one variable or of all, in run order.
+
+        Each also has `variable`, `optimizer_node` and `optimizer_op`.
+        """
+        with self._measured_session(Scope(dump, run)) as session:
+            return _with_warnings(gradients.gradients(session, variable, Scope(dump, run)))
+
+    def view_tensor(
+        self,
+        name: str,
+        *,
+        number: int | None = None,
+        ranges: str | Sequence[Any] | None = None,
+        device_name: str | None = None,
+        dump: str | None = None,
+        run: int | None = None,
+    ) -> "TensorView":
+        """The values of a tensor or of a slice such as `a:0[0, :5]`, with statistics and the first bad indices.
+
+        `number` chooses among `tensor_dumps`. The elements within `ranges`, one pair or several, are counted.
+        """
+        from dumpdb.query.viewing import view
+
+        name, index = notation.split_slice(name)
+        bounds = notation.parse_ranges(ranges) if ranges else []
+        dumps = self.tensor_dumps(name, device_name=device_name, dump=dump, run=run)
+        return view(tensors.numbered(dumps, number), index, bounds)
+
+    def evaluate(
+        self, expression: str, *, device_name: str | None = None, dump: str | None = None, run: int | None = None
+    ) -> "Evaluation":
+        """Runs a Python expression that has `np`, and tensors in backticks from the latest run that has them all."""
+        from dumpdb.query.expressions import resolve
+
+        with self._session() as session:
+            resolved = resolve(session, expression, Scope(dump, run), device_name)
+        return resolved.evaluate()
 
     def tensor_dumps(
         self, name: str, *, device_name: str | None = None, dump: str | None = None, run: int | None = None
@@ -135,6 +217,64 @@ class Database:
         """Every node that `node` feeds, at any distance."""
         with self._session() as session:
             return graph.transitive(session, "transitive_recipients", node, include_control, Scope(dump, run))
+
+    def node_info(
+        self, node: str, *, device_name: str | None = None, dump: str | None = None, run: int | None = None
+    ) -> Answer[Row]:
+        """A row for each device that has the node, with its op, inputs, recipients, attributes and dumps."""
+        with self._session() as session:
+            return nodes.node_info(session, node, Scope(dump, run), device_name)
+
+    def list_inputs(
+        self,
+        node: str,
+        *,
+        control: bool = False,
+        recursive: bool = False,
+        depth: int = walks.DEFAULT_DEPTH,
+        device_name: str | None = None,
+        dump: str | None = None,
+        run: int | None = None,
+    ) -> Tree:
+        """The inputs of a node or, if `recursive`, its ancestors down to `depth`: each once, at its least depth."""
+        with self._session() as session:
+            return walks.tree(session, node, True, control, depth if recursive else 1, Scope(dump, run), device_name)
+
+    def list_outputs(
+        self,
+        node: str,
+        *,
+        control: bool = False,
+        recursive: bool = False,
+        depth: int = walks.DEFAULT_DEPTH,
+        device_name: str | None = None,
+        dump: str | None = None,
+        run: int | None = None,
+    ) -> Tree:
+        """Like `list_inputs`, for the nodes that `node` feeds."""
+        with self._session() as session:
+            return walks.tree(session, node, False, control, depth if recursive else 1, Scope(dump, run), device_name)
+
+    def shortest_path(
+        self,
+        source: str,
+        destination: str,
+        include_control: bool = True,
+        *,
+        dump: str | None = None,
+        run: int | None = None,
+    ) -> Answer[Row]:
+        """The nodes along a shortest path, both ends included; no rows if `source` does not feed `destination`."""
+        with self._session() as session:
+            return walks.shortest_path(session, source, destination, include_control, Scope(dump, run))
+
+    def export_npy(
+        self, directory: str | os.PathLike[str], filter: str | Predicate | None = None, **selection: Any
+    ) -> Answer[Row]:
+        """Writes the tensors that `list_tensors` selects as .npy files, and returns the rows of their tensors.csv."""
+        from dumpdb.query.npy import export_npy
+
+        return export_npy(self.list_tensors(filter, **selection), directory)
 
     def export(
         self, directory: str | os.PathLike[str], *, dump: str | None = None, run: int | None = None

@@ -1,11 +1,13 @@
 """Options that many commands share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import click
 
 from dumpdb.cli.app import CHECK_FAILED
+from dumpdb.cli.filters import resolve_filter
 from dumpdb.cli.output import FORMATS
 from dumpdb.database import Database
 from dumpdb.query.rows import Answer
@@ -41,7 +43,10 @@ output_format = click.option(
 )
 dump = click.option("--dump", metavar="NAME", help="Only this dump.")
 run = click.option("--run", type=int, metavar="N", help="Only this run.")
-device = click.option("--device", metavar="DEVICE", help="Only this device: its full name, or an end such as CPU:1.")
+_device = partial(
+    click.option, "--device", metavar="DEVICE", help="Only this device: its full name, or an end such as CPU:1."
+)
+device, device_name = _device(), _device("device_name")
 check = click.option("--check", is_flag=True, help="Exit with 1 if there is a finding, or if one could be hidden.")
 exclude_node_names = click.option(
     "-fenn", "--filter_exclude_node_names", "exclude_node_names", metavar="REGEX", help="The filter skips these nodes."
@@ -51,6 +56,30 @@ exclude_node_names = click.option(
 def rows_in_scope(command: Command) -> Command:
     """--db, --format, --dump and --run."""
     return database(output_format(dump(run(command))))
+
+
+def tensor_selection(command: Command) -> Command:
+    """The options that choose tensors, named like the arguments of Database.list_tensors."""
+    pattern = partial(click.option, metavar="REGEX")
+    choices = [
+        click.option(
+            "-f",
+            "--tensor_filter",
+            "filter",
+            metavar="FILTER",
+            callback=lambda _context, _parameter, text: resolve_filter(text) if text else None,
+            help="Only tensors that pass: a filter's name, a SQL condition or module:function.",
+        ),
+        exclude_node_names,
+        pattern("-n", "--node_name_filter", "node_names", help="Only nodes with such a name."),
+        pattern("-t", "--op_type_filter", "op_types", help="Only nodes with such an op type."),
+        pattern("--tensor_dtype_filter", "dtypes", help="Only tensors with such a dtype, as in int.*."),
+        click.option("--where", metavar="SQL", help="A condition on the columns of data."),
+        device_name,
+    ]
+    for choice in reversed(choices):
+        command = choice(command)
+    return command
 
 
 def exit_if_failed(answer: Answer[Any], wanted: bool) -> None:

@@ -10,13 +10,13 @@ from itertools import islice
 from typing import Any
 
 from dumpdb.cli.app import say
+from dumpdb.query.cells import csv_text
 from dumpdb.query.rows import Answer
 from dumpdb.text import counted, printable
 
 FORMATS = ("table", "csv", "json", "jsonl")
 TERMINAL_ROWS = 100
 _ALIGNED_ROWS = 10_000  # A longer table takes its column widths from this many rows, and streams the rest.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 Values = Iterable[Sequence[Any]]
 
@@ -25,8 +25,17 @@ def print_answer(answer: Answer[Any], output_format: str, brief: Sequence[str] =
     """A table shows only the `brief` columns, if there are any; the other formats show all."""
     columns = brief if brief and output_format == "table" else answer.columns
     print_rows(columns, ([getattr(row, column) for column in columns] for row in answer), output_format)
-    for note in answer.notes:
+    print_notes(answer.notes)
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    sys.stdout.flush()  # Keeps the notes below the rows where both go to one pipe.
+    for note in notes:
         say(note)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    sys.stdout.writelines(printable(line) + "\n" for line in lines)
 
 
 def print_rows(columns: Sequence[str], rows: Values, output_format: str) -> None:
@@ -74,8 +83,7 @@ def _csv(columns: Sequence[str], rows: Values) -> None:
 
     def cell(value: Any) -> Any:
         if isinstance(value, str | bytes):
-            text = plain(value)
-            text = "'" + text if text.startswith(_FORMULA_STARTS) else text  # A spreadsheet would run it.
+            text = csv_text(plain(value))
             return printable(text) if on_terminal else text
         return json.dumps(plain(value)) if isinstance(value, bool | list | tuple | Mapping) else plain(value)
 

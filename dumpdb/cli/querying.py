@@ -93,11 +93,3 @@ def find(
     found = db.find(chosen, first, device, exclude_node_names, where=where, dump=dump, run=run)
     print_answer(found, output_format, data_columns(found, "nan_count", "pos_inf_count", "neg_inf_count", "min", "max"))
     options.exit_if_failed(found, check)
-
-
-@cli.command()
-@click.argument("directory", metavar="DIR")
-@options.rows_in_scope
-def export(directory: str, db: Database, output_format: str, dump: str | None, run: int | None) -> None:
-    """Write the tables as DIR/<table>.parquet."""
-    print_answer(db.export(directory, dump=dump, run=run), output_format)

@@ -39,6 +39,16 @@ class Datum(Row):
     def file_path(self) -> str:
         return f"{self.root}/{self.path}"
 
+    def why_no_values(self) -> str | None:
+        """None if the dump holds the tensor's own values."""
+        if not self.has_values:
+            return f"{self.debug_op} recorded a summary of the tensor, and not its values."
+        if self.initialized is False:
+            return "The tensor is uninitialized: it has no values."
+        if self.dtype in ("resource", "variant"):
+            return f"A {self.dtype} tensor has no NumPy form."
+        return None
+
     def get_tensor(self, index: Any = ...) -> "NDArray[Any]":
         """Reads the values now, bit for bit as TensorFlow wrote them; for a summary op, the summary.
 
@@ -51,9 +61,14 @@ class Datum(Row):
 
 
 def select_data(
-    session: Session, condition: str, parameters: Mapping[str, Any], order: str = TIME_ORDER, limit: int | None = None
+    session: Session,
+    condition: str,
+    parameters: Mapping[str, Any],
+    order: str = TIME_ORDER,
+    limit: int | None = None,
+    source: str = "located_data()",
 ) -> Answer[Datum]:
-    query = f"FROM located_data() data WHERE {condition} ORDER BY {order}" + (f" LIMIT {int(limit)}" if limit else "")
+    query = f"FROM {source} data WHERE {condition} ORDER BY {order}" + (f" LIMIT {int(limit)}" if limit else "")
     result = session.connection.execute(query, dict(parameters))
     columns: Sequence[str] = [column[0] for column in result.description]
     positions = {name: position for position, name in enumerate(columns)}

@@ -124,8 +124,9 @@ def _narrowing(session: Session, selection: Selection) -> tuple[str, dict[str, A
 
 def devices_named(wanted: str, devices: list[str]) -> list[str]:
     """A device's full name, or its end in either case, such as `cpu:1`."""
-    ending = re.compile(rf"(^|[/:]){re.escape(wanted.lstrip('/'))}$", re.IGNORECASE)
-    found = [wanted] if wanted in devices else [device for device in devices if ending.search(device)]
+    short = {device: device.replace("device:", "") for device in (wanted, *devices)}  # TensorFlow has both spellings.
+    ending = re.compile(rf"(^|[/:]){re.escape(short[wanted].lstrip('/'))}$", re.IGNORECASE)
+    found = [wanted] if wanted in devices else [device for device in devices if ending.search(short[device])]
     if not found:
         known = ", ".join(sorted(filter(None, devices))) or "none by name"
         raise NotFoundError(f"There is no device '{wanted}'. The devices are: {known}.")

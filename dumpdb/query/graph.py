@@ -1,8 +1,10 @@
 """Questions about nodes and edges."""
 
 import difflib
+from collections.abc import Sequence
 
 from dumpdb.errors import NotFoundError
+from dumpdb.query.find import devices_named
 from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Scope, Session
 
@@ -46,6 +48,32 @@ def latest_node(session: Session, name: str, scope: Scope) -> list[Node]:
             "Pass the step's RunMetadata with `dumpdb ingest --graphs FILE`."
         )
     raise NotFoundError(f"There is no node '{name}' in {scope}. {suggestion(session, name, 'nodes')}")
+
+
+def locate_nodes(session: Session, names: Sequence[str], scope: Scope, device: str | None = None) -> list[list[Node]]:
+    """Like `latest_node` for each name, but in the latest run that has them all, on the device if one is given."""
+    found = [latest_node(session, name, scope) for name in names]
+    if device is None and len({(nodes[0].dump, nodes[0].run) for nodes in found}) == 1:
+        return found
+    devices = session.column("SELECT DISTINCT device FROM nodes")
+    devices = devices if device is None else devices_named(device, devices)
+    latest = session.rows(
+        f"""
+        SELECT dump, run FROM stored_runs WHERE {Scope.CONDITION} AND graph_id IN (
+            SELECT graph_id FROM nodes WHERE list_contains($names, node_name) AND list_contains($devices, device)
+            GROUP BY graph_id HAVING count(DISTINCT node_name) = len($names)
+        )
+        ORDER BY coalesce(started, t0) DESC, dump, run DESC LIMIT 1
+        """,
+        names=list({nodes[0].node_name for nodes in found}),
+        devices=devices,
+        **scope.parameters,
+    )
+    if not latest:
+        wanted = " and ".join(f"'{name}'" for name in names) + (f" on {device}" if device else "")
+        raise NotFoundError(f"No run of {scope} has {wanted}. `dumpdb ni` tells where a node is.")
+    shared = Scope(**latest[0])
+    return [[node for node in latest_node(session, name, shared) if node.device in devices] for name in names]
 
 
 def suggestion(session: Session, name: str, table: str) -> str:

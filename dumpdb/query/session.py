@@ -32,6 +32,10 @@ class Scope:
         dump = "the database" if self.dump is None else f"dump '{self.dump}'"
         return dump if self.run is None else f"run {self.run} of {dump}"
 
+    def as_origin(self) -> str:
+        """Says which run an answer about one tensor or node came from."""
+        return f"From {self}."
+
 
 class Session:
     def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:

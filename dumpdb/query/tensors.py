@@ -1,15 +1,28 @@
 """Finds the dumps of one tensor by its name."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
-from dumpdb.errors import NotFoundError
+from dumpdb.errors import InputError, NotFoundError
 from dumpdb.query.datum import Datum, select_data
 from dumpdb.query.find import devices_named
 from dumpdb.query.graph import suggestion
 from dumpdb.query.rows import Answer
 from dumpdb.query.session import Scope, Session
+from dumpdb.text import counted
 
 _NAME = re.compile(r"(?P<node>.+?)(?::(?P<slot>[0-9]{1,9})(?::(?P<debug_op>\w+))?)?", re.DOTALL)
+_NAMED = """
+    node_name = $node AND ($slot IS NULL OR output_slot = $slot) AND ($debug_op IS NULL OR debug_op = $debug_op)
+    AND ($devices IS NULL OR list_contains($devices::VARCHAR[], device))
+"""
+
+
+class SeveralDumpsError(InputError):
+    """A tensor was dumped more than once in its run. `dumps` are those to choose from, by their position."""
+
+    dumps: Answer[Datum]
 
 
 def tensor_dumps(session: Session, name: str, scope: Scope, device: str | None = None) -> Answer[Datum]:
@@ -18,25 +31,59 @@ def tensor_dumps(session: Session, name: str, scope: Scope, device: str | None =
     Unless the name has a debug op, the values are preferred to summaries of them.
     """
     session.check(scope)
-    parts = _NAME.fullmatch(name)
-    node, slot, debug_op = parts.groups() if parts else (name, None, None)
-    devices = (
-        None if device is None else devices_named(device, session.column("SELECT DISTINCT device FROM stored_series"))
-    )
-    named = """
-        node_name = $node AND ($slot IS NULL OR output_slot = $slot) AND ($debug_op IS NULL OR debug_op = $debug_op)
-        AND ($devices IS NULL OR list_contains($devices::VARCHAR[], device))
-    """
-    parameters = {"node": node, "slot": slot and int(slot), "debug_op": debug_op, "devices": devices}
+    parameters = _parameters(session, name, device)
     latest = session.rows(
         f"""
-        SELECT dump, run, output_slot, debug_op FROM data WHERE {named} AND {Scope.CONDITION}
+        SELECT dump, run, output_slot, debug_op FROM data WHERE {_NAMED} AND {Scope.CONDITION}
         ORDER BY timestamp - rel_timestamp DESC, dump, run DESC, output_slot, has_values DESC, debug_op DESC LIMIT 1
         """,
         **parameters,
         **scope.parameters,
     )
     if not latest:
-        raise NotFoundError(f"There is no dump of '{name}' in {scope}. {suggestion(session, node, 'stored_layouts')}")
+        raise _no_dump(session, name, parameters["node"], scope)
     dump, run, parameters["slot"], parameters["debug_op"] = latest[0].values()
-    return select_data(session, f"{named} AND {Scope.CONDITION}", parameters | Scope(dump, run).parameters)
+    return select_data(session, f"{_NAMED} AND {Scope.CONDITION}", parameters | Scope(dump, run).parameters)
+
+
+def numbered(dumps: Answer[Datum], number: int | None) -> Datum:
+    """One of `tensor_dumps`. The number may be left out if there is no choice."""
+    told = f"{dumps[0].tensor_name} has {counted(len(dumps), 'dump')} in {Scope(dumps[0].dump, dumps[0].run)}"
+    if number is None and len(dumps) > 1:
+        error = SeveralDumpsError(f"{told}. Choose one by its number, with -n 0 to {len(dumps) - 1}.")
+        error.dumps = dumps
+        raise error
+    if not 0 <= (number or 0) < len(dumps):
+        raise NotFoundError(f"{told}, and none has number {number}. Choose from 0 to {len(dumps) - 1}.")
+    return dumps[number or 0]
+
+
+def latest_run_with(session: Session, tensors: Sequence[tuple[str, str | None]], scope: Scope) -> Scope:
+    """The latest run that has a dump of every one of these names and devices."""
+    query = f"""
+        SELECT dump, run FROM data WHERE {_NAMED} AND {Scope.CONDITION}
+        GROUP BY dump, run ORDER BY min(timestamp - rel_timestamp) DESC, dump, run DESC
+    """
+    each = []
+    for name, device in tensors:
+        parameters = _parameters(session, name, device)
+        each.append([Scope(**row) for row in session.rows(query, **parameters, **scope.parameters)])
+        if not each[-1]:
+            raise _no_dump(session, name, parameters["node"], scope)
+    if shared := set(each[0]).intersection(*each):
+        return next(run for run in each[0] if run in shared)
+    names = ", ".join(name for name, _ in tensors)
+    raise NotFoundError(f"No run of {scope} has all of {names}. `dumpdb lt` lists the tensors of each run.")
+
+
+def _parameters(session: Session, name: str, device: str | None) -> dict[str, Any]:
+    parts = _NAME.fullmatch(name)
+    node, slot, debug_op = parts.groups() if parts else (name, None, None)
+    devices = (
+        None if device is None else devices_named(device, session.column("SELECT DISTINCT device FROM stored_series"))
+    )
+    return {"node": node, "slot": slot and int(slot), "debug_op": debug_op, "devices": devices}
+
+
+def _no_dump(session: Session, name: str, node: str, scope: Scope) -> NotFoundError:
+    return NotFoundError(f"There is no dump of '{name}' in {scope}. {suggestion(session, node, 'stored_layouts')}")

@@ -1,0 +1,33 @@
+"""The command that writes tables and tensors for other tools."""
+
+from typing import Any
+
+import click
+
+from dumpdb.cli import options
+from dumpdb.cli.app import cli
+from dumpdb.cli.output import print_answer
+from dumpdb.database import Database
+
+
+@cli.command()
+@click.argument("directory", metavar="DIR")
+@click.option(
+    "--as", "kind", type=click.Choice(["parquet", "npy"]), default="parquet", show_default=True, help="What to write."
+)
+@options.tensor_selection
+@options.rows_in_scope
+def export(
+    directory: str, kind: str, db: Database, output_format: str, dump: str | None, run: int | None, **selection: Any
+) -> None:
+    """Write the tables as DIR/<table>.parquet, or tensors as .npy files.
+
+    With --as npy, the options of lt choose the tensors, and DIR/tensors.csv tells which file holds which.
+    """
+    if kind == "npy":
+        written = db.export_npy(directory, dump=dump, run=run, **selection)
+        print_answer(written, output_format, ["file", "run", "tensor_name", "dtype", "shape"])
+    elif any(selection.values()):
+        raise click.UsageError("Only --dump and --run narrow the tables. Add --as npy to export chosen tensors.")
+    else:
+        print_answer(db.export(directory, dump=dump, run=run), output_format)

@@ -1,0 +1,94 @@
+"""Writes tensors as .npy files that NumPy loads by itself, without pickle."""
+
+import csv
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dumpdb.errors import InputError
+from dumpdb.query.arrays import widened
+from dumpdb.query.cells import csv_text
+from dumpdb.query.datum import Datum
+from dumpdb.query.export import output_directory
+from dumpdb.query.rows import Answer, Row, rows_of
+from dumpdb.sources.base import reason
+from dumpdb.text import counted
+
+MAPPING_FILE = "tensors.csv"
+_DESCRIBING = (
+    *("dump", "run", "device", "tensor_name", "node_name", "output_slot", "debug_op", "occurrence", "op_type"),
+    *("timestamp", "dtype", "shape"),
+)
+_COLUMNS = ("file", *_DESCRIBING, "file_dtype")
+_LONGEST_NODE = 200  # Leaves room for the rest within the 255 bytes that file systems allow.
+
+
+def portable(value: Any) -> NDArray[Any]:
+    """Strings become NumPy's fixed-width bytes, and numbers of types that NumPy lacks are widened."""
+    try:
+        array = widened(np.asarray(value))
+    except ValueError as error:
+        raise InputError(f"The value is not an array: {error} Write its parts one by one.") from error
+    if not array.dtype.hasobject:
+        return array
+    if not all(isinstance(item, bytes) for item in array.flat):
+        raise InputError("The value holds Python objects, which .npy cannot without pickle. Make it an array.")
+    return np.array(array.ravel().tolist(), np.bytes_).reshape(array.shape)
+
+
+def write_npy(path: str | os.PathLike[str], value: Any) -> str:
+    """Returns the file's name, which like NumPy's own gains .npy if it has not got it."""
+    name = os.fspath(path).removesuffix(".npy") + ".npy"
+    np.save(name, portable(value), allow_pickle=False)
+    return name
+
+
+def export_npy(selected: Answer[Datum], directory: str | os.PathLike[str]) -> Answer[Row]:
+    folder = output_directory(directory)
+    tensors = [datum for datum in selected if not datum.why_no_values()]
+    written = []
+    try:
+        with _created(folder / MAPPING_FILE, "x", newline="", encoding="utf-8") as mapping:
+            table = csv.writer(mapping)
+            table.writerow(_COLUMNS)
+            for datum, name in zip(tensors, file_names(tensors), strict=True):
+                array = portable(datum.get_tensor())
+                with _created(folder / name, "xb") as file:
+                    np.save(file, array, allow_pickle=False)
+                written.append(row := (name, *(datum[column] for column in _DESCRIBING), array.dtype.name))
+                table.writerow(csv_text(cell) if isinstance(cell, str) else cell for cell in row)
+    except OSError as error:
+        raise InputError(
+            f"{error.filename or folder} cannot be written: {reason(error)}. Export to another place."
+        ) from error
+    found = rows_of(_COLUMNS, written)
+    found.gaps = selected.gaps
+    found.notes.append(f"Wrote {counted(len(found), 'tensor')} to {directory}, listed in {MAPPING_FILE}.")
+    if left_out := len(selected) - len(tensors):
+        found.notes.append(
+            f"Left out {counted(left_out, 'tensor')} with no values: uninitialized, resource, variant or summary."
+        )
+    return found
+
+
+def file_names(tensors: Iterable[Datum]) -> Iterator[str]:
+    """Names that would be equal, case aside, are told apart by ~2, ~3 and so on, which no node's part holds."""
+    seen: Counter[str] = Counter()
+    for datum in tensors:
+        node = re.sub(r"[^A-Za-z0-9_-]|^-", "_", datum.node_name)
+        if len(node) > _LONGEST_NODE:
+            node = f"{node[: _LONGEST_NODE // 2]}_{node[-_LONGEST_NODE // 2 :]}"
+        ending = f".{datum.output_slot}.{datum.timestamp}.npy"
+        seen[key := node.lower() + ending] += 1
+        yield node + (f"~{seen[key]}" if seen[key] > 1 else "") + ending
+
+
+def _created(path: Path, mode: str, **options: Any) -> IO[Any]:
+    path.unlink(missing_ok=True)  # Writing through a link that was left there would write outside the directory.
+    return path.open(mode, **options)
