@@ -1,0 +1,100 @@
+"""Where two dumps, or two runs, part."""
+
+from collections.abc import Iterator
+
+from dumpdb.errors import TensorUnavailableError
+from dumpdb.query.diff import pairs, wording
+from dumpdb.query.diff.findings import COLUMNS, Difference, findings
+from dumpdb.query.diff.measures import Tolerance, compare, compare_statistics
+from dumpdb.query.diff.sides import Sides, sides_named
+from dumpdb.query.rows import Answer, Row
+from dumpdb.query.session import Session
+from dumpdb.text import counted
+
+
+class Diff(Answer[Row]):
+    """The differing tensors of the first run that has any; the first row is the verdict.
+
+    `unpaired` has a row for each run, node, or node's further tensors that only one side dumped.
+    `pairs_compared` counts the pairs up to and including that run.
+    """
+
+    def __init__(self, unpaired: Answer[Row]) -> None:
+        super().__init__((), COLUMNS)
+        self.unpaired, self.pairs_compared = unpaired, 0
+
+    @property
+    def only_in_a(self) -> list[str]:
+        """The names of the nodes that only A dumped."""
+        return self._nodes_only_in("a")
+
+    @property
+    def only_in_b(self) -> list[str]:
+        """The names of the nodes that only B dumped."""
+        return self._nodes_only_in("b")
+
+    def _nodes_only_in(self, side: str) -> list[str]:
+        return sorted(row.node_name for row in self.unpaired if (row.side, row.kind) == (side, "node"))
+
+
+def diff(session: Session, a: str, b: str, rtol: float, atol: float) -> Diff:
+    comparer = _Comparer(session, sides_named(session, a, b), Tolerance(rtol, atol))
+    with pairs.paired(session, comparer.sides):
+        return comparer.answer()
+
+
+class _Comparer:
+    def __init__(self, session: Session, sides: Sides, tolerance: Tolerance) -> None:
+        self.session, self.sides, self.tolerance = session, sides, tolerance
+        self.summaries = 0
+        self.unreadable: list[str] = []
+
+    def answer(self) -> Diff:
+        answer = Diff(pairs.unpaired(self.session, self.sides))
+        steps = pairs.shared_steps(self.session, self.sides)
+        done: list[Row] = []
+        for step in steps:
+            done.append(step)
+            if step.open and (differences := list(self._differences(step.step))):
+                answer += findings(self.session, step.step, differences)
+                break
+        answer.pairs_compared = sum(step.pairs for step in done)
+        answer.gaps += self._gaps(done)
+        answer.notes += self._notes(answer, len(done), len(steps) - len(done))
+        return answer
+
+    def _differences(self, step: int) -> Iterator[Difference]:
+        for a, b in pairs.open_pairs(self.session, self.sides, step):
+            self.summaries += not (a.has_values and b.has_values)
+            try:
+                comparison = compare(a, b, self.tolerance)
+            except TensorUnavailableError as error:
+                self.unreadable.append(str(error))
+                comparison = compare_statistics(a, b, self.tolerance)
+            if comparison.changes:
+                yield Difference(a, b, comparison)
+
+    def _gaps(self, steps: list[Row]) -> Iterator[str]:
+        yield from dict.fromkeys(self.session.loss_gaps(self.sides.a) + self.session.loss_gaps(self.sides.b))
+        advice = "Check that both sides ran the same program, and watched the same nodes with the same debug ops."
+        if not any(step.pairs for step in steps):
+            yield f"No tensor of {self.sides.a} pairs with one of {self.sides.b}, so nothing was compared. {advice}"
+        elif blind := [step.step for step in steps if step.tensors and not step.pairs]:
+            yield f"No tensors pair up in {counted(len(blind), 'run')}, first in run {blind[0]}. {advice}"
+        if self.unreadable:
+            yield (
+                f"For {counted(len(self.unreadable), 'pair')} the values could not be loaded, "
+                f"and only statistics were compared. The first: {self.unreadable[0]}"
+            )
+
+    def _notes(self, answer: Diff, runs: int, later_runs: int) -> Iterator[str]:
+        if answer:
+            yield from wording.verdict(answer)
+        elif answer.pairs_compared:
+            outcome = "No difference was found in" if answer.gaps or self.summaries else "A and B agree in"
+            yield f"{outcome} {counted(answer.pairs_compared, 'pair')} of tensors over {counted(runs, 'run')}."
+        if later_runs:
+            yield f"Not compared: {counted(later_runs, 'later run')}. Name runs as DUMP@RUN to compare those."
+        if self.summaries:
+            yield f"For {counted(self.summaries, 'pair')} the dumps hold only statistics: the values were not seen."
+        yield from wording.one_sided(answer.unpaired)

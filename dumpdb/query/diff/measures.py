@@ -1,0 +1,155 @@
+"""How far two tensors are apart."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dumpdb.errors import InputError
+from dumpdb.query.arrays import widened
+from dumpdb.query.datum import Datum
+
+READ_ELEMENTS = 4 << 20
+_BLOCK_ELEMENTS = 32 << 10  # The arithmetic stays in the core's cache.
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float
+    atol: float
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if not value >= 0:
+                raise InputError(f"{name} cannot be {value}. Give a number that is 0 or more.")
+
+    def exceeded(self, error: float, magnitude: float) -> bool:
+        return error > self.atol + (self.rtol * magnitude if magnitude else 0)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Tensors agree if there are no `changes`. The errors cover the elements that are finite on both sides."""
+
+    changes: Sequence[str]
+    compared: str = "values"
+    max_abs_error: float | None = None
+    max_rel_error: float | None = None
+    cosine_similarity: float | None = None
+
+
+def compare(a: Datum, b: Datum, tolerance: Tolerance) -> Comparison:
+    """For a pair that is not settled by equal hashes. Raises TensorUnavailableError."""
+    if not (a.has_values and b.has_values):
+        return compare_statistics(a, b, tolerance)
+    if a.initialized != b.initialized:
+        return Comparison(["initialized"])
+    if a.shape != b.shape:
+        return Comparison(["shape"])
+    if "object" in (a.dtype, b.dtype):  # Strings agree only if their hashes do.
+        return Comparison(["values"] if a.element_count else [])
+    errors = _Errors()
+    for index in _pieces(a.shape):
+        x, y = a.get_tensor(index).reshape(-1), b.get_tensor(index).reshape(-1)
+        for start in range(0, x.size, _BLOCK_ELEMENTS):
+            errors.add(widened(x[start : start + _BLOCK_ELEMENTS]), widened(y[start : start + _BLOCK_ELEMENTS]))
+    return errors.comparison(tolerance)
+
+
+def compare_statistics(a: Datum, b: Datum, tolerance: Tolerance) -> Comparison:
+    def known(*columns: str) -> list[tuple[Any, Any]]:
+        return [(a[name], b[name]) for name in columns if a[name] is not None and b[name] is not None]
+
+    def changed(*columns: str) -> bool:
+        return any(x != y for x, y in known(*columns))
+
+    if changed("initialized"):
+        return Comparison(["initialized"], "statistics")
+    found = {
+        "shape": changed("shape", "element_count"),
+        "nan_pattern": changed("nan_count"),
+        "inf_pattern": changed("pos_inf_count", "neg_inf_count"),
+    }
+    found["inf_or_nan"] = changed("has_inf_or_nan") and not (found["nan_pattern"] or found["inf_pattern"])
+    sizes = [(x, y) for x, y in known("min", "max", "mean", "std") if math.isfinite(x) and math.isfinite(y)]
+    error = max((abs(x - y) for x, y in sizes), default=None)
+    magnitude = max((abs(value) for pair in sizes for value in pair), default=0)
+    if error is None:  # Rounding can make a zero, so their count is only the last resort.
+        found["values"] = changed("zero_count") or any(
+            tolerance.exceeded(abs(x - y), max(x, y)) for x, y in known("l2_norm")
+        )
+    else:
+        found["values"] = tolerance.exceeded(error, magnitude)
+    changes = [change for change, present in found.items() if present]
+    return Comparison(changes, "statistics", error, error / magnitude if error else error)
+
+
+def _pieces(shape: Sequence[int]) -> Iterator[Any]:
+    """Indices that cover a tensor, none of which selects more than READ_ELEMENTS."""
+    if math.prod(shape) <= READ_ELEMENTS:
+        yield ...
+        return
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= READ_ELEMENTS)
+    rows = READ_ELEMENTS // math.prod(shape[axis + 1 :])
+    for outer in np.ndindex(*shape[:axis]):
+        for start in range(0, shape[axis], rows):
+            yield (*outer, slice(start, start + rows))
+
+
+class _Errors:
+    """Gathers a comparison block by block."""
+
+    def __init__(self) -> None:
+        self.patterns: set[str] = set()
+        self.integers = self.any_finite = False
+        self.error = 0.0
+        # Products are summed in units of each side's largest magnitude, where they neither overflow nor vanish.
+        self.largest = np.zeros(2)
+        self.products = np.zeros((2, 2))
+
+    def add(self, x: NDArray[Any], y: NDArray[Any]) -> None:
+        common = np.result_type(x, y)
+        self.integers = common.kind in "biu"
+        with np.errstate(all="ignore"):
+            both = np.array([x, y], np.complex128 if common.kind == "c" else np.float64)
+            if not (finite := np.isfinite(both)).all():
+                self._add_patterns(both)
+                both = both[:, finite.all(axis=0)]
+            if not both.size:
+                return
+            self.any_finite = True
+            if self.integers:  # float64 cannot tell large neighbours apart.
+                distance = np.maximum(x, y).astype(np.uint64) - np.minimum(x, y).astype(np.uint64)
+            else:
+                distance = np.abs(both[0] - both[1])
+            self.error = max(self.error, float(distance.max()))
+            largest = np.maximum(self.largest, np.abs(both).max(axis=1))
+            unit = np.where(largest > 0, largest, 1)
+            both /= unit[:, None]
+            self.products *= np.outer(self.largest / unit, self.largest / unit)
+            self.products += np.einsum("in,jn->ij", both, both.conj()).real
+            self.largest = largest
+
+    def _add_patterns(self, both: NDArray[Any]) -> None:
+        nan = np.isnan(both)
+        if (nan[0] != nan[1]).any():
+            self.patterns.add("nan_pattern")
+        for part in (both.real, both.imag):
+            infinities = np.where(np.isinf(part) & ~nan, part, 0)
+            if (infinities[0] != infinities[1]).any():
+                self.patterns.add("inf_pattern")
+
+    def comparison(self, tolerance: Tolerance) -> Comparison:
+        changes = sorted(self.patterns, reverse=True)
+        if not self.any_finite:
+            return Comparison(changes)
+        magnitude = float(self.largest.max())
+        # Integers are not rounded: an index that is off by one is wrong, however large it is.
+        if tolerance.exceeded(self.error, 0 if self.integers else magnitude):
+            changes.append("values")
+        norms = math.sqrt(self.products[0, 0] * self.products[1, 1])
+        cosine = float(np.clip(self.products[0, 1] / norms, -1, 1)) if norms else None
+        return Comparison(changes, "values", self.error, self.error / magnitude if magnitude else 0.0, cosine)

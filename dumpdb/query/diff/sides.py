@@ -1,0 +1,55 @@
+"""What DUMP and DUMP@RUN stand for."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from dumpdb.errors import InputError
+from dumpdb.query.session import Scope, Session
+
+
+@dataclass(frozen=True)
+class Sides:
+    """Two whole dumps, or one run of each. A step is a pair of runs, and has the number of A's."""
+
+    a: Scope
+    b: Scope
+
+    @property
+    def shift(self) -> int:
+        return (self.b.run or 0) - (self.a.run or 0)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        a, b = self.a, self.b
+        return {"dump_a": a.dump, "run_a": a.run, "dump_b": b.dump, "run_b": b.run, "shift": self.shift}
+
+    def at(self, step: int) -> dict[str, Scope]:
+        return {"a": Scope(self.a.dump, step), "b": Scope(self.b.dump, step + self.shift)}
+
+
+def sides_named(session: Session, a: str, b: str) -> Sides:
+    first, second = _scope(session, a), _scope(session, b)
+    return Sides(_facing(session, first, second), _facing(session, second, first))
+
+
+def _scope(session: Session, name: str) -> Scope:
+    """A dump's own name wins, since it may hold an @."""
+    scope = Scope(name)
+    if name not in session.column("SELECT dump FROM dumps") and (parts := re.fullmatch(r"(?s)(.+)@(-?\d{1,18})", name)):
+        scope = Scope(parts[1], int(parts[2]))
+    session.check(scope)
+    return scope
+
+
+def _facing(session: Session, scope: Scope, other: Scope) -> Scope:
+    """Against one run, a whole dump stands for its only run, or else for its run of that number."""
+    if scope.run is not None or other.run is None:
+        return scope
+    if session.value("SELECT count(*) FROM runs WHERE dump = $dump", dump=scope.dump) == 1:
+        return Scope(scope.dump, 0)
+    if scope.dump == other.dump:
+        raise InputError(f"That would compare {other} with itself. Name a run on both sides, as in {scope.dump}@0.")
+    narrowed = Scope(scope.dump, other.run)
+    session.check(narrowed)
+    return narrowed

@@ -1,0 +1,51 @@
+"""The sentences that go with the rows."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from dumpdb.query.rows import Row
+from dumpdb.text import counted
+
+_FEEDS = ("_Arg", "_Recv", "Placeholder", "PlaceholderV2")
+_VARIABLES = ("Variable", "VariableV2", "ReadVariableOp")
+_COARSE = ("float16", "bfloat16")
+
+
+def verdict(rows: Sequence[Row]) -> Iterator[str]:
+    first = rows[0]
+    runs = f"run {first.run}" if first.run == first.run_b else f"runs {first.run} and {first.run_b}"
+    turn = f", occurrence {first.occurrence}" if first.occurrence else ""
+    yield f"A and B part at {first.tensor_name} in {runs}{turn}: {_cause(first)}."
+    if consequences := sum(row.role == "consequence" for row in rows):
+        yield f"Of the {counted(len(rows), 'differing tensor')}, {consequences:,} had an input that differs."
+    if first.dtype_a != first.dtype_b and (first.dtype_a in _COARSE or first.dtype_b in _COARSE):
+        yield "16-bit floats round by more than the default tolerance. To look past that, try an rtol of 0.01."
+
+
+def _cause(row: Row) -> str:
+    if row.role == "unknown":
+        return "it is the earliest to differ, but no graph tells its inputs. Add one with `dumpdb ingest --graphs FILE`"
+    if row.role == "consequence":
+        return "it is the earliest to differ, in a loop whose turns could not be told apart"
+    if row.op_type_b and row.op_type != row.op_type_b:
+        return f"the op is {row.op_type} in A and {row.op_type_b} in B"
+    if row.op_type in _FEEDS:
+        return "it was fed different values"
+    if row.op_type in _VARIABLES:
+        return "the variable held different values, from its start or from updates not seen to differ"
+    if row.op_type == "Const":
+        return "the constant differs"
+    return f"this {row.op_type} differs, while the nearest paired tensors before it agree"
+
+
+def one_sided(unpaired: Sequence[Row]) -> Iterator[str]:
+    for side in "ab":
+        counts = Counter[str]()
+        for row in unpaired:
+            if row.side == side:
+                counts[row.kind] += row.tensor_count if row.kind == "tensors" else 1
+        parts = [counted(counts[kind], kind) for kind in ("run", "node") if counts[kind]]
+        if counts["tensors"]:
+            parts.append(f"{counted(counts['tensors'], 'tensor')} of shared nodes")
+        if parts:
+            yield f"Only in {side.upper()}, and so not compared: {', '.join(parts)}."
