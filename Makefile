@@ -18,7 +18,8 @@ demo: $(INSTALLED)
 	$(BIN)/dumpdb find has_nan --first 1
 	@printf '\nThat tensor and all that feeds it, in microseconds since the first tensor of its run:\n'
 	$(BIN)/dumpdb sql - < examples/first_nan_inputs.sql
-	@printf '\nAsk your own question:\n  $(BIN)/dumpdb sql --db $(DUMPDB_DB) "SELECT run, max FROM data LIMIT 5"\n'
+	@printf '\nThe cause:\n'
+	$(BIN)/dumpdb why
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n auto

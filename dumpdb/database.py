@@ -22,8 +22,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from dumpdb.indexing.progress import IngestSummary
+    from dumpdb.query.diff import Diff
     from dumpdb.query.expressions import Evaluation
     from dumpdb.query.viewing import TensorView
+    from dumpdb.query.why import Explanation
 
 
 AnswerType = TypeVar("AnswerType", bound=Answer[Any])
@@ -267,6 +269,37 @@ class Database:
         """The nodes along a shortest path, both ends included; no rows if `source` does not feed `destination`."""
         with self._session() as session:
             return walks.shortest_path(session, source, destination, include_control, Scope(dump, run))
+
+    def why(self, tensor: str | None = None, *, dump: str | None = None, run: int | None = None) -> "Explanation":
+        """Where a NaN or an infinity came from: one row per origin, the verdict first, and none if nothing is harmed.
+
+        It starts from the first run in which a bad value is fetched or written to a variable, or from the latest run
+        in which `tensor` is bad.
+        """
+        from dumpdb.query.why import why
+
+        with self._measured_session(Scope(dump, run)) as session:
+            return _with_warnings(why(session, tensor, Scope(dump, run)))
+
+    def diff(self, a: str, b: str, *, rtol: float = 1e-4, atol: float = 1e-6) -> "Diff":
+        """Where two dumps part, the verdict first; no rows if they agree. `DUMP@RUN` names one run."""
+        from dumpdb.query.diff import diff
+
+        with self._measured_session(Scope()) as session:
+            return _with_warnings(diff(session, a, b, rtol, atol))
+
+    def report(self, path: str | os.PathLike[str], *, dump: str | None = None, run: int | None = None) -> None:
+        """Writes one self-contained HTML page on a dump: by default the one with a verdict, or else the first."""
+        from dumpdb.report import write_report
+
+        explanation = self.why(dump=dump, run=run)
+        with self._session() as session:
+            if dump is None:
+                dump = explanation[0].dump if explanation else session.value("SELECT min(dump) FROM dumps")
+                if session.value("SELECT count(*) FROM dumps") > 1:
+                    warn(f"The report is on dump '{dump}'. Choose another with --dump.")
+                    explanation = self.why(dump=dump, run=run)
+            write_report(session, explanation, path, Scope(dump, run))
 
     def export_npy(
         self, directory: str | os.PathLike[str], filter: str | Predicate | None = None, **selection: Any

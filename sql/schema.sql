@@ -57,7 +57,8 @@ CREATE TABLE nodes (
     device VARCHAR NOT NULL,  -- The device's full name; empty if the dump does not tell.
     node_name VARCHAR NOT NULL,  -- The node's name.
     op_type VARCHAR,  -- The node's op, such as MatMul; NULL if no graph has the node.
-    attributes JSON  -- The node's attributes by name. Constants of up to 16 elements show their values.
+    attributes JSON,  -- The node's attributes by name. Constants of up to 16 elements show their values.
+    role VARCHAR  -- feed; fetch if its input leaves the graph; result if its output does; unlinked if the dump lacks its inputs; or NULL.
 );
 
 -- One row per input of a node.
@@ -69,7 +70,8 @@ CREATE TABLE edges (
     dst_device VARCHAR NOT NULL,  -- The consumer's device.
     dst_node VARCHAR NOT NULL,  -- The consumer.
     dst_index INTEGER,  -- The position among the consumer's inputs, from 0. Control inputs come last.
-    kind VARCHAR NOT NULL  -- data, control, or device for the edge from a _Send to its _Recv.
+    kind VARCHAR NOT NULL,  -- data, control, or device for the edge from a _Send to its _Recv.
+    carried VARCHAR  -- iteration if the value comes from a loop's previous turn, run if from an earlier run, else NULL.
 );
 
 -- One row per debug watch.

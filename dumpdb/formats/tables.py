@@ -50,6 +50,7 @@ class Node(NamedTuple):
     node_name: str
     op_type: str
     attributes: str
+    role: str | None = None
 
 
 class Edge(NamedTuple):
@@ -60,6 +61,7 @@ class Edge(NamedTuple):
     dst_node: str
     dst_index: int | None
     kind: str
+    carried: str | None = None
 
 
 class Watch(NamedTuple):
@@ -92,8 +94,8 @@ SCHEMAS = {
     "runs": _schema(
         Run._fields, _LONG, _LONG, _FLAG, _LONG, _TEXTS, _TEXTS, _TEXTS, _TEXT, _LONG, _LONG, _TEXT, _TEXT, _TEXTS
     ),
-    "nodes": _schema(("graph_id", *Node._fields), _LONG, _TEXT, _TEXT, _TEXT, _TEXT),
-    "edges": _schema(("graph_id", *Edge._fields), _LONG, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _INT, _TEXT),
+    "nodes": _schema(("graph_id", *Node._fields), _LONG, _TEXT, _TEXT, _TEXT, _TEXT, _TEXT),
+    "edges": _schema(("graph_id", *Edge._fields), _LONG, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _INT, _TEXT, _TEXT),
     "watches": _schema(
         ("graph_id", *Watch._fields), _LONG, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _FLAG, _FLAG, _DOUBLE, _DOUBLE
     ),

@@ -16,6 +16,7 @@ from dumpdb.formats.tfdbg.attributes import attribute_json
 
 COPY_PREFIX, DEBUG_PREFIX = "__copy_", "__dbg_"
 _SENDS, _RECEIVES = ("_Send", "_HostSend"), ("_Recv", "_HostRecv")
+_ROLES = {"_Arg": "feed", "_Retval": "fetch"}
 _INCARNATION = "send_device_incarnation"  # Differs with every process.
 _DEBUG_NODE = re.compile(r"__dbg_(.+):([0-9]{1,9})_[0-9]+_[^_]+", re.DOTALL)
 _SLOT = re.compile(r"(.*):([0-9]{1,9})", re.DOTALL)
@@ -91,13 +92,21 @@ def _strip_debugger(graph: Message, device: str) -> Partition:
             partition.duplicates.append(name)
         else:
             attributes, partition.digests[name] = _attributes(node, known_json)
-            partition.nodes[name] = Node(partition.device, name, node.op, attributes)
+            partition.nodes[name] = Node(partition.device, name, node.op, attributes, _role(node))
             partition.inputs[name] = list(_inputs(partition.device, name, node.input, copies))
             if node.op in _SENDS:
                 partition.sends[_channel(node)] = name
             elif node.op in _RECEIVES:
                 partition.receives[name] = _channel(node)
     return partition
+
+
+def _role(node: Message) -> str | None:
+    """Before 1.2, feeds and fetches are a _Recv and a _Send whose other end is the client."""
+    op = node.op
+    if op in _SENDS + _RECEIVES and "client_terminated" in node.attr and node.attr["client_terminated"].b:
+        return "fetch" if op in _SENDS else "feed"
+    return _ROLES.get(op)
 
 
 def _attributes(node: Message, known_json: dict[bytes, str]) -> tuple[str, int]:
@@ -155,7 +164,9 @@ def _combine(partitions: Sequence[Partition]) -> Graph:
         owner = owners[device, name]
         nodes.append(owner.nodes[name])
         digests.append(owner.digests[name])
-        edges += owner.inputs[name]
+        for edge in owner.inputs[name]:
+            source = owner.nodes.get(edge.src_node)
+            edges.append(edge._replace(carried="iteration") if source and "NextIteration" in source.op_type else edge)
         if sender := senders.get(owner.receives.get(name, ())):
             edges.append(Edge(*sender, 0, device, name, 0, "device"))
     by_key = {watch[:4]: watch for each in reversed(partitions) for watch in sorted(each.watches, key=ascii)}
