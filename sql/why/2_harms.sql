@@ -95,7 +95,7 @@ WITH
 masks AS (
     SELECT series_id FROM stored_tensors WHERE series_id IN (SELECT series_id FROM why_sinks WHERE unseen IS NOT NULL)
     GROUP BY series_id
-    HAVING bool_and(neg_inf_count > 0) AND count(DISTINCT run_id) FILTER (nan_count + pos_inf_count = 0) > 1
+    HAVING bool_and(has_inf_or_nan) AND count(DISTINCT run_id) FILTER (nan_count + pos_inf_count = 0) > 1
 )
 SELECT t.run_id, r.run, t.series_id, t.occurrence, t.timestamp, k.* EXCLUDE (series_id)
 FROM why_sinks k JOIN stored_tensors t USING (series_id) JOIN why_runs r USING (run_id)
