@@ -182,8 +182,12 @@ def adam_without_epsilon():
 
 @program(Cause(1, "train/update_w/ApplyGradientDescent", "-Inf"))
 def update_overflows_reference_variable():
+    """The update waits for the loss, which could otherwise read the variable after it is spoiled."""
     x, hidden = weighted_input(resource=False)
-    return train(hidden, x, [FINE, [1, 1e20], FINE], tf.train.GradientDescentOptimizer(1e20))
+    loss = tf.reduce_sum(hidden, name="loss")
+    with tf.control_dependencies([loss]):
+        step = tf.train.GradientDescentOptimizer(1e20).minimize(loss, name="train")
+    return [loss, step], [{x: batch} for batch in ([0, 0], [1, 1e20], FINE)]
 
 
 @program(Cause(0, "scale(/.*)?|scaled/ReadVariableOp", "NaN"))
