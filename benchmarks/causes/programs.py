@@ -17,7 +17,7 @@ class Cause:
     run: int
     node_name: str  # A regular expression, since TensorFlow numbers the nodes of feeds and inlined functions.
     made: str  # "NaN", "+Inf" or "-Inf"
-    occurrence: int = 0
+    occurrence: int | None = 0  # None for an op that dumps nothing.
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ def where_trap():
     return train(tf.where(hidden > 0, tf.log(hidden, name="log"), hidden), x, failing_at_step_2(WITH_ZERO))
 
 
-@program(Cause(0, "train/update_w/ResourceApplyAdam", "NaN"))
+@program(Cause(0, "train/update_w/ResourceApplyAdam", "NaN", occurrence=None))
 def adam_without_epsilon():
     """A gradient of 0 makes the update 0/0 inside the optimizer's op, whose inputs are all finite."""
     x, hidden = weighted_input()
