@@ -61,10 +61,7 @@ def _story(found: "Explanation") -> list[str]:
     if len({row.run for row in found.growth}) > 1:
         lines += ["", "Its inputs, run by run:"]
         for name, rows in groupby(found.growth, key=lambda row: row.tensor_name):
-            lines += [
-                f"  {name}",
-                *(f"    run {row.run}: {row.min:.4g} to {row.min if row.max is None else row.max:.4g}" for row in rows),
-            ]
+            lines += [f"  {name}", *(f"    run {row.run}: {_range(row)}" for row in rows)]
     if found.set_aside:
         lines += ["", f"{counted(found.set_aside, 'bad tensor')} of earlier runs did no harm."]
     return lines
@@ -81,3 +78,10 @@ def _path(path: list[Row]) -> list[str]:
         return [line(step) for step in path]
     left_out = f"        ... {len(path) - _PATH_HEAD - _PATH_TAIL} more"
     return [*map(line, path[:_PATH_HEAD]), left_out, *map(line, path[-_PATH_TAIL:])]
+
+
+def _range(row: Row) -> str:
+    if row.min is None:
+        return "nothing finite"
+    text = f"{row.min:.4g} to {row.min if row.max is None else row.max:.4g}"
+    return text + ", and values that are not finite" * bool(row.has_inf_or_nan) + " (all turns)" * (row.occurrences > 1)

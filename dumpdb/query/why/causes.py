@@ -22,8 +22,8 @@ CALLS = re.compile(
 _SOURCES = re.compile(r"IteratorGetNext.*|Queue(Dequeue.*)|(Eager)?PyFunc.*|RestoreV2|ParseExample.*|DecodeRaw")
 
 
-def reads_variable(tensor: Row) -> bool:
-    return bool(_READS.fullmatch(tensor.op_type or ""))
+def reads_variable(op_type: str | None) -> bool:
+    return bool(_READS.fullmatch(op_type or ""))
 
 
 def fed_name(node_name: str) -> str:
@@ -39,7 +39,7 @@ def likely_cause(origin: Row, role: str | None, inputs: Mapping[int, Row], saw_a
         return f"{fed_name(origin.node_name)} was fed in already bad"
     if op in ("Const", "HostConst"):
         return "A constant that is infinite by design" if origin.by_design else "A constant that holds NaN"
-    if reads_variable(origin):
+    if reads_variable(op):
         return "A variable that is read bad"
     if _SOURCES.fullmatch(op):
         return f"The value came out of {op} already bad"
@@ -66,7 +66,9 @@ def _from_finite(op: str, origin: Row, inputs: Mapping[int, Row]) -> str | None:
         if divisor.zero_count:
             if op == "SqrtGrad":
                 return "The gradient of Sqrt at 0"
-            return f"{op} of 0 by 0" if origin.has_nan and _DIVISOR[op] else f"{op} with a divisor that holds 0"
+            if _DIVISOR[op] == 0:
+                return f"{op} of 0"
+            return f"{op} of 0 by 0" if origin.has_nan else f"{op} with a divisor that holds 0"
         if divisor.min is not None and divisor.zero_count == 0:
             return f"{op} overflows {origin.dtype}, with divisors from {divisor.min:.4g} to {divisor.max:.4g}"
     if first is None:
@@ -101,4 +103,4 @@ def _magnitude(tensor: Row) -> float | None:
 
 
 def _up_to(magnitude: float | None, what: str = "") -> str:
-    return "" if magnitude is None else f", {what}up to {magnitude:.4g} in magnitude"
+    return "" if magnitude is None else f", {what}up to {magnitude:.6g} in magnitude"

@@ -17,7 +17,11 @@ class Lead:
 
 
 def earlier_cause(tracer: Tracer, tensor: Row, origin: Origin) -> Lead:
-    return _spoiler(tracer, tensor, origin) if reads_variable(tensor) else Lead(_carried(tracer, tensor, origin.run))
+    return (
+        _spoiler(tracer, tensor, origin)
+        if reads_variable(tensor.op_type)
+        else Lead(_carried(tracer, tensor, origin.run))
+    )
 
 
 def _spoiler(tracer: Tracer, read: Row, origin: Origin) -> Lead:

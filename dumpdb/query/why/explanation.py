@@ -46,7 +46,7 @@ class Explanation(Answer[Row]):
         super().__init__(rows_of(Origin._fields, origins), Origin._fields)
         self.headline = headline
         self.path = rows_of(Step._fields, path)
-        self.growth = rows_of(("run", "tensor_name", "min", "max"), ())
+        self.growth = rows_of(("run", "tensor_name", "min", "max", "has_inf_or_nan", "occurrences"), ())
         self.set_aside = 0
 
 

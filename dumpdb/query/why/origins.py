@@ -11,7 +11,7 @@ from dumpdb.query.why.tracer import Route, Trace, Tracer
 _NAMES_SHOWN = 3
 _FORWARD_OPS_SOUGHT = 20
 _DOUBTS = {
-    "turn": "Nested loops, a branch or muting leave it uncertain which turns of a loop belong together.",
+    "turn": "It is uncertain which turns of a loop belong together: on this path their counts do not match.",
     "order": "The dump does not link some of these ops, so their order of execution was used.",
 }
 
@@ -67,6 +67,8 @@ def describe_origins(tracer: Tracer, trace: Trace) -> list[Origin]:
 
 def _caveats(origin: Row, unseen_inputs: list[str], route: Route) -> list[str]:
     caveats = []
+    if origin.as_usual and not origin.by_design:
+        caveats.append("It was bad in every earlier run too, so it may be meant to be.")
     if origin.op_type is None:
         caveats.append("No graph has this node, so its inputs are unknown.")
     elif CALLS.fullmatch(origin.op_type):

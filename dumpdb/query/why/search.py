@@ -121,7 +121,7 @@ def _from_starts(tracer: Tracer, starts: list[Start]) -> Explanation:
             break
         # The other variables that are read bad carry the same damage over.
         later = [
-            each for each, row in zip(origins[1:], trace.origins[1:], strict=True) if not reads_variable(row)
+            each for each, row in zip(origins[1:], trace.origins[1:], strict=True) if not reads_variable(row.op_type)
         ] + later
         starts = lead.starts
     else:
@@ -159,8 +159,9 @@ def _headline(verdict: Origin, in_loop: bool) -> str:
     op = f" ({verdict.op_type})" if verdict.op_type else ""
     gradient = f", in the gradient of {verdict.forward_op}" if verdict.forward_op else ""
     turn = f", occurrence {verdict.occurrence}" if in_loop and verdict.occurrence is not None else ""
+    began = "is first seen" if reads_variable(verdict.op_type) else "began"
     return (
-        f"The {verdict.made} began at {verdict.node_name}{op}{gradient}, in run {verdict.run} of dump "
+        f"The {verdict.made} {began} at {verdict.node_name}{op}{gradient}, in run {verdict.run} of dump "
         f"'{verdict.dump}'{turn}. {verdict.cause}."
     )
 
@@ -168,10 +169,11 @@ def _headline(verdict: Origin, in_loop: bool) -> str:
 def _growth(session: Session, verdict: Origin) -> Answer[Row]:
     return session.rows(
         f"""
-        SELECT r.run, s.node_name || ':' || s.output_slot AS tensor_name, min(t.min) AS min, max(t.max) AS max
+        SELECT r.run, s.node_name || ':' || s.output_slot AS tensor_name, min(t.min) AS min, max(t.max) AS max,
+            bool_or(t.has_inf_or_nan) AS has_inf_or_nan, count(DISTINCT t.occurrence) AS occurrences
         FROM stored_tensors t JOIN why_runs r USING (run_id) JOIN why_series s USING (series_id)
-        WHERE r.run <= $run AND t.min IS NOT NULL AND s.op_type <> 'Const'
-            AND coalesce(contains(s.dtype, 'float'), true)
+        WHERE r.run <= $run AND (t.min IS NOT NULL OR t.has_inf_or_nan AND t.zero_count = 0)
+            AND s.op_type <> 'Const' AND coalesce(contains(s.dtype, 'float'), true)
             AND (s.node_name, s.output_slot) IN (SELECT (src_node, src_slot) FROM why_links WHERE dst_node = $node)
         GROUP BY r.run, s.node_name, s.output_slot
         QUALIFY dense_rank() OVER (ORDER BY r.run DESC) <= {_GROWTH_RUNS}
