@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/.installed
 TENSORFLOW_INSTALLED := $(TENSORFLOW_VENV)/.installed-with-tensorflow
 DEMO := build/demo
 
-.PHONY: demo test test-packaging test-tensorflow lint docs protos install
+.PHONY: bench demo test test-packaging test-tensorflow lint docs protos install
 
 demo: export DUMPDB_DB := $(DEMO)/dump.duckdb
 demo: $(INSTALLED)
@@ -29,6 +29,9 @@ test-packaging: $(INSTALLED)
 
 test-tensorflow: $(TENSORFLOW_INSTALLED)
 	$(TENSORFLOW_VENV)/bin/python -m pytest tests/with_tensorflow
+
+bench: $(TENSORFLOW_INSTALLED)
+	$(TENSORFLOW_VENV)/bin/python -m benchmarks.run $(BENCH_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -53,5 +56,5 @@ $(INSTALLED): pyproject.toml
 # TensorFlow has an environment to itself, so that every other test shows that dumpdb works without it.
 $(TENSORFLOW_INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(if $(wildcard $@),--clear) $(TENSORFLOW_VENV)
-	$(TENSORFLOW_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable . pytest 'tensorflow-cpu==2.22.*'
+	$(TENSORFLOW_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable . psutil pytest 'tensorflow-cpu==2.22.*'
 	@touch $@

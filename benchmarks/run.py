@@ -1,0 +1,223 @@
+"""Measures dumpdb against TensorFlow's reader and against reading the files, and prints Markdown tables."""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarks import cache
+from benchmarks.processes import PROJECT, Measurement, dumpdb, measure, module, require
+from benchmarks.tables import duration, hardware, median, megabytes, peak, print_table, ratio
+from benchmarks.workloads import HERE, PLANTED_FAULT, WORKLOADS, Workload
+
+Row = dict[str, str]
+JSONL = ("--format", "jsonl")
+
+
+@dataclass
+class Benchmark:
+    options: argparse.Namespace
+    scratch: Path
+
+    def root_of(self, name: str) -> Path:
+        return WORKLOADS[name].generated(self.options.data.resolve(), self.options.tensorflow_python)
+
+    def database_of(self, name: str) -> Path:
+        (self.scratch / name).mkdir(exist_ok=True)
+        return self.scratch / name / "dump.duckdb"
+
+    def prepare(self, root: Path) -> None:
+        """Sets the cache just before a timed side, since some machines drop idle pages within minutes."""
+        if self.options.cold:
+            cache.evict(root)
+        else:
+            cache.read_everything(root)
+
+    def load_program(self) -> None:
+        """Ingests a small dump, so that dumpdb's own code is in the cache, as TensorFlow's is after its import."""
+        with tempfile.TemporaryDirectory(dir=self.scratch) as directory:
+            shutil.unpack_archive(PROJECT / "examples" / "train.tar.gz", directory, filter="data")
+            dumpdb(Path(directory, "dump.duckdb"), "ingest", Path(directory, "train"))
+
+    def fresh_ingest(self, root: Path, database: Path) -> Measurement:
+        database.unlink(missing_ok=True)
+        self.prepare(root)
+        self.load_program()
+        return dumpdb(database, "ingest", root)
+
+    def command(self, database: Path, *arguments: object) -> Measurement:
+        dumpdb(database, *arguments)  # Brings all that the command reads into the cache.
+        return median([dumpdb(database, *arguments) for _ in range(self.options.repeats)])
+
+    def call(self, database: Path, name: str) -> Measurement:
+        process = module("benchmarks.calls", database, name, self.options.repeats)
+        result = json.loads(process.output)
+        require(result["rows"], f"The call {name} gave no rows.")
+        return replace(process, seconds=result["seconds"])
+
+    def why(self, database: Path) -> Measurement:
+        why = self.command(database, "why", *JSONL)
+        verdict = [row["node_name"] for row in rows_of(why)[:1]]
+        require(verdict == [PLANTED_FAULT], f"why blames {verdict}, and not {PLANTED_FAULT}.")
+        return why
+
+    def compare(self, workload: Workload) -> tuple[Row, list[Row]]:
+        """The workload's row of the main table, and its rows of later commands."""
+        root, database = self.root_of(workload.name), self.database_of(workload.name)
+        files, size = cache.read_everything(root)
+        floors, ingests, totals, references = [], [], [], []
+        findings = []
+
+        def floor_side() -> None:
+            self.prepare(root)
+            started = time.perf_counter()
+            cache.read_everything(root)
+            floors.append(Measurement(time.perf_counter() - started))
+
+        def dumpdb_side() -> None:
+            ingest = self.fresh_ingest(root, database)
+            find = dumpdb(database, "find", *JSONL)
+            ingests.append(ingest)
+            totals.append(Measurement(ingest.seconds + find.seconds, max(ingest.peak_bytes, find.peak_bytes)))
+            findings.append(fingerprint(tuple(row[key] for key in workload.identity) for row in rows_of(find)))
+
+        def tensorflow_side() -> None:
+            if len(references) < self.options.tensorflow_repeats:
+                self.prepare(root)
+                process = measure(self.options.tensorflow_python, HERE / workload.reader, root)
+                result = json.loads(process.output)
+                references.append(Measurement(result["seconds"], process.peak_bytes))
+                findings.append(fingerprint(map(tuple, result["found"])))
+
+        sides = [tensorflow_side, dumpdb_side, floor_side]
+        for repeat in range(self.options.repeats):
+            print(f"{workload.name}: round {repeat + 1} of {self.options.repeats}", file=sys.stderr)
+            for side in sides:
+                side()
+            sides.reverse()
+        counts = [count for count, _ in findings]
+        require(len(set(findings)) == 1, f"{workload.name}: the readers found different tensors, {counts} of them.")
+        require(counts[0], f"{workload.name}: no bad tensor was found. Delete {root} to have it generated again.")
+
+        floor, total, reference = median(floors), median(totals), median(references) if references else None
+        row = {
+            "workload": workload.name,
+            "files": f"{files:,}",
+            "size": megabytes(size),
+            "bad tensors": f"{counts[0]:,}" + (", same in both" if reference else ""),
+            "floor": duration(floor),
+            "TensorFlow": duration(reference),
+            "ingest": duration(median(ingests)),
+            "ingest + find": duration(total),
+            "TensorFlow ÷ dumpdb": ratio(reference, total, None if self.options.cold else workload.target),
+            "dumpdb ÷ floor": ratio(total, floor),
+            "per file": f"{total.seconds / files * 1e6:,.0f} µs",
+            "dumpdb's peak": peak(total),
+            "TensorFlow's peak": peak(reference) if reference else "-",
+        }
+        return row, [] if self.options.cold else self.later(workload.name, reference)
+
+    def later(self, name: str, reference: Measurement | None) -> list[Row]:
+        database = self.database_of(name)
+        timed = [("second `ingest`", self.command(database, "ingest", self.root_of(name)), None)]
+        if name == "steps10":
+            timed.append(("`why`", self.why(database), 10))
+            timed.append(("`why`, in process", self.call(database, "why"), 10))
+        if name == "steps100":
+            timed.append(("`find --first 1`", self.command(database, "find", "--first", 1), 100))
+            page = self.scratch / "report.html"
+            report = self.command(database, "report", page)
+            timed.append((f"`report`, a page of {megabytes(page.stat().st_size)}", report, None))
+        return [
+            {"workload": name, **timing(label, each), "TensorFlow ÷ dumpdb": ratio(reference, each, target)}
+            for label, each, target in timed
+        ]
+
+    def huge(self) -> list[Row]:
+        root, database = self.scratch / "huge_tensor", self.database_of("huge")
+        module("benchmarks.huge", "write", root, self.options.huge_megabytes)
+        ingest = median([self.fresh_ingest(root, database) for _ in range(self.options.repeats)])
+        require(len(rows_of(dumpdb(database, "find", *JSONL))) == 1, "The NaN that ends the huge tensor was missed.")
+        printed = self.command(database, "pt", "huge:0[-1, -5:]")
+        read = int(module("benchmarks.huge", "slice", database).output)
+        shutil.rmtree(root)
+        return [timing("`ingest`", ingest), timing(f"`pt` of 5 elements, reading {megabytes(read)} in all", printed)]
+
+    def queries(self) -> tuple[int, list[Row]]:
+        source, database = self.database_of("steps10"), self.database_of("synthetic")
+        dumpdb(source, "ingest", self.root_of("steps10"))
+        tensors = int(module("benchmarks.synthetic", source, database, self.options.tensors).output)
+        return tensors, [
+            timing("`find --first 1`", self.command(database, "find", "--first", 1)),
+            timing("`find --first 1`, in process", self.call(database, "first")),
+            timing("`find`", self.command(database, "find", *JSONL)),
+            timing("`find`, in process", self.call(database, "find")),
+            timing("`why`", self.why(database)),
+            timing("`why`, in process", self.call(database, "why")),
+            timing("`transitive_inputs`, in process", self.call(database, "transitive_inputs")),
+            timing("an aggregate per step, in process", self.call(database, "per_step")),
+        ]
+
+
+def rows_of(measurement: Measurement) -> list[dict]:
+    return [json.loads(line) for line in measurement.output.splitlines()]
+
+
+def fingerprint(tensors) -> tuple[int, int]:
+    """The count and a hash that ignores order. Keeping the rows would add to the peak of every later process."""
+    counts = Counter(tensors)
+    return counts.total(), hash(frozenset(counts.items()))
+
+
+def timing(label: str, measurement: Measurement) -> Row:
+    return {"command": label, "time": duration(measurement), "peak": peak(measurement)}
+
+
+def parse_options() -> argparse.Namespace:
+    parts = [*WORKLOADS, "huge", "queries"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, default=Path("build/bench"), metavar="DIR", help="workloads; missing ones are generated")
+    add("--only", nargs="+", choices=parts, metavar="NAME", help=f"some of: {', '.join(parts)}")
+    add("--repeats", type=int, default=3, metavar="N", help="default: 3")
+    add("--cold", action="store_true", help="evict the page cache, the whole machine's if allowed, before each side")
+    add("--tensorflow-python", default=sys.executable, metavar="PATH", help="an interpreter that has TensorFlow")
+    add("--tensorflow-repeats", type=int, metavar="N", help="default: as --repeats, or 0 with --cold")
+    add("--huge-megabytes", type=int, default=1500, metavar="N", help="the size of the tensor in huge")
+    add("--tensors", type=int, default=10_000_000, metavar="N", help="the size of the database in queries")
+    options = parser.parse_args()
+    if options.tensorflow_repeats is None:
+        options.tensorflow_repeats = 0 if options.cold else options.repeats
+    if min(options.repeats, options.huge_megabytes) < 1 or not 0 <= options.tensorflow_repeats <= options.repeats:
+        parser.error("--repeats and --huge-megabytes start at 1, and --tensorflow-repeats goes from 0 to --repeats")
+    if not (python := shutil.which(options.tensorflow_python)):
+        parser.error(f"there is no interpreter {options.tensorflow_python}")
+    options.tensorflow_python = str(Path(python).absolute())
+    options.only = options.only or (list(WORKLOADS) if options.cold else parts)
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    print(f"Hardware: {hardware()}.")
+    print(f"Medians of {options.repeats}; TensorFlow's of {options.tensorflow_repeats}. Peaks sum all processes.")
+    with tempfile.TemporaryDirectory(prefix="dumpdb-bench-") as scratch:
+        benchmark = Benchmark(options, Path(scratch))
+        results = [benchmark.compare(workload) for name, workload in WORKLOADS.items() if name in options.only]
+        state = f"cold cache, by {cache.eviction_method()}" if options.cold else "warm cache"
+        print_table(f"From dump to bad tensors, {state}", [row for row, _ in results])
+        print_table("Later commands", [row for _, later in results for row in later])
+        if "huge" in options.only:
+            print_table(f"One tensor of {options.huge_megabytes:,} MB, {state}", benchmark.huge())
+        if "queries" in options.only:
+            tensors, rows = benchmark.queries()
+            print_table(f"Queries on {tensors:,} tensors, warm cache", rows)
+
+
+if __name__ == "__main__":
+    main()

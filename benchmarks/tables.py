@@ -1,0 +1,57 @@
+"""Prints figures as Markdown."""
+
+import os
+import platform
+import re
+import statistics
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from benchmarks.processes import Measurement
+
+MEMORY_CAP = 10**9
+
+
+def median(measurements: Sequence[Measurement]) -> Measurement:
+    """The median time, with the highest peak."""
+    seconds = statistics.median(each.seconds for each in measurements)
+    return Measurement(seconds, max(each.peak_bytes for each in measurements), measurements[-1].output)
+
+
+def duration(measurement: Measurement | None) -> str:
+    return f"{measurement.seconds:.3f} s" if measurement else "-"
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
+
+
+def peak(measurement: Measurement) -> str:
+    return f"{measurement.peak_bytes / 1e6:,.0f} MB" + (" (over 1 GB)" if measurement.peak_bytes >= MEMORY_CAP else "")
+
+
+def ratio(slow: Measurement | None, fast: Measurement, target: float | None = None) -> str:
+    if slow is None:
+        return "-"
+    times = slow.seconds / fast.seconds
+    return f"{times:.1f}" + (f" (target {target:g}: {'met' if times >= target else 'missed'})" if target else "")
+
+
+def print_table(title: str, rows: Sequence[dict[str, str]]) -> None:
+    if rows:
+        print(f"\n## {title}\n")
+        for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def hardware() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (
+        f"{model[1] if model else platform.machine()}, {cores} cores, {psutil.virtual_memory().total / 1e9:.0f} GB, "
+        f"{platform.system()}, Python {platform.python_version()}, DuckDB {version('duckdb')}, NumPy {version('numpy')}"
+    )
