@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING
 
 from dumpdb.database import Database
 from dumpdb.errors import IncompleteDumpError, InputError, warn
+from dumpdb.sources import shown
 from dumpdb.store.file import FileStore, MemoryStore
 from dumpdb.text import counted
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+    from distributed import Client
 
     from dumpdb.indexing.progress import IngestSummary, OnProgress
 
@@ -35,7 +38,8 @@ def ingest(
     stats: bool = True,
     strict: bool = False,
     jobs: int | None = None,
-    executor: "Executor | None" = None,
+    executor: "Executor | Client | None" = None,
+    scheduler: str | None = None,
     on_progress: "OnProgress | None" = None,
 ) -> Database:
     """Indexes each root as a dump, in memory or in the file `database`. Run again, it adds only what is new.
@@ -43,12 +47,15 @@ def ingest(
     A root is one run, a directory of runs, or a tree of those. `graphs` is a serialized RunMetadata file, or a list
     of serialized GraphDefs, for runs that hold no graphs. With `stats=False` no values are read. Problems become
     rows and warnings; with `strict`, a loss also raises IncompleteDumpError once the rest is stored.
+
+    A root may be an s3://, gs:// or hdfs:// URL. The reading is done by `executor`, which is a
+    concurrent.futures.Executor or a Dask Client, or by the Dask cluster at the address `scheduler`.
     """
     from dumpdb.indexing.pipeline import Options, index
 
     roots = list_of_roots(root, more_roots)
     store = MemoryStore() if database is None else FileStore(database)
-    db = Database(store, index(store, roots, Options(name, graphs, stats, jobs, executor, on_progress)))
+    db = Database(store, index(store, roots, Options(name, graphs, stats, jobs, executor, on_progress, scheduler)))
     report_problems(db, db.ingested)
     if strict:
         require_whole(db.ingested)
@@ -68,7 +75,7 @@ def report_problems(db: Database, summaries: Iterable["IngestSummary"]) -> None:
             continue
         problems = db.problems(dump=summary.dump)
         for problem in problems[:_PROBLEMS_SHOWN]:
-            warn(f"{summary.root}{'' if problem.path == '.' else '/' + problem.path}: {problem.message}")
+            warn(f"{shown(summary.root)}{'' if problem.path == '.' else '/' + problem.path}: {problem.message}")
         if more := problems[_PROBLEMS_SHOWN:]:
             warn(f"Dump '{summary.dump}' has {counted(len(more), 'more problem')}. The table problems lists all.")
 

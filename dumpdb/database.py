@@ -310,13 +310,21 @@ class Database:
         return export_npy(self.list_tensors(filter, **selection), directory)
 
     def export(
-        self, directory: str | os.PathLike[str], *, dump: str | None = None, run: int | None = None
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        partition: bool = False,
+        dump: str | None = None,
+        run: int | None = None,
     ) -> Answer[Row]:
-        """Writes each table as `directory/<table>.parquet`, and returns a row for each."""
+        """Writes each table as `directory/<table>.parquet`, and returns a row for each. `directory` may be a URL.
+
+        With `partition`, the table `data` is written as `directory/data/dump=NAME/run=N/data.parquet`.
+        """
         from dumpdb.query.export import export_parquet
 
         with self._measured_session(Scope(dump, run)) as session:
-            return export_parquet(session, directory, Scope(dump, run))
+            return export_parquet(session, directory, Scope(dump, run), partition)
 
     def _select(self, selection: Selection) -> Answer[Datum]:
         if isinstance(selection.filter, str) and selection.filter in self._filters:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dumpdb.api import Location, list_of_roots
 from dumpdb.database import Database
 from dumpdb.errors import DumpdbWarning, InputError
-from dumpdb.indexing.executors import workers
+from dumpdb.indexing.cluster import chosen_workers
 from dumpdb.indexing.pipeline import Options, writing
 from dumpdb.indexing.progress import IngestSummary
 from dumpdb.indexing.watching import Watcher
@@ -30,6 +30,7 @@ def follow(
     graphs: Location | Sequence[bytes] | None = None,
     stats: bool = True,
     jobs: int | None = None,
+    scheduler: str | None = None,
     on_batch: Callable[[IngestSummary], None] | None = None,
 ) -> Datum | None:
     """Keeps `database` up to date with the roots, which need not exist yet. Others can query it meanwhile.
@@ -44,7 +45,7 @@ def follow(
     with writing(store):
         pass  # Readers can open the database from now on.
     search = _Search(Database(store), until, exclude_node_names)
-    with workers(jobs, None) as pool:
+    with chosen_workers(jobs, None, scheduler) as pool:
         watcher = Watcher(store, roots, options, pool)
 
         def poll(thorough: bool) -> Iterator[IngestSummary]:

@@ -63,3 +63,38 @@ def test_a_file_in_the_place_of_the_directory(cli, db, tmp_path):
     result = cli("export", "out", "--db", db.path)
     assert result.exit_code == 2 and "cannot be made a directory" in result.stderr
     assert (tmp_path / "out").read_text() == "mine"
+
+
+def test_partitions_hold_the_whole_table(db, tmp_path, monkeypatch):
+    monkeypatch.setattr("dumpdb.query.export._BATCH_ROWS", 7)
+    written = {row.table: row for row in db.export(tmp_path, partition=True)}
+    expected = pa.table(db.sql("FROM data").arrow())
+    found = pq.read_table(written["data"].path).select(expected.column_names).cast(expected.schema)
+    assert written["data"].rows == expected.num_rows
+    assert sorted(map(repr, found.to_pylist())) == sorted(map(repr, expected.to_pylist()))
+
+
+def test_any_name_stays_inside_and_is_read_back(dumps, tmp_path):
+    names = ["../../up", "a=b/c %2F+'é*", "NULL", "007"]
+    for name in names:
+        db = ingest(dumps / "shapes", name=name, database=tmp_path / "names.duckdb")
+    db.export(tmp_path / "out", partition=True)
+    files = list(tmp_path.rglob("data.parquet"))
+    assert len(files) >= len(names) and {path.parents[2] for path in files} == {tmp_path / "out" / "data"}
+    assert set(pq.read_table(tmp_path / "out/data")["dump"].to_pylist()) == set(names)
+    found = duckdb.sql(f"SELECT DISTINCT dump FROM '{tmp_path}/out/data/*/*/*.parquet'").fetchall()
+    assert {name for (name,) in found} == set(names)
+
+
+def test_a_second_export_replaces_the_first_and_nothing_else(cli, db, tmp_path):
+    def data_files():
+        return {path.relative_to(tmp_path / "out").as_posix() for path in tmp_path.rglob("data.*")}
+
+    (tmp_path / "out/data").mkdir(parents=True)
+    (tmp_path / "out/data/data.txt").write_text("mine")
+    cli("export", "out", "--db", db.path)
+    cli("export", "out", "--db", db.path, "--partition")
+    cli("export", "out", "--db", db.path, "--partition", "--dump", "wrapper_train", "--run", 2)
+    assert data_files() == {"data/data.txt", "data/dump=wrapper_train/run=2/data.parquet"}
+    cli("export", "out", "--db", db.path)
+    assert data_files() == {"data/data.txt", "data.parquet"}

@@ -15,19 +15,31 @@ from dumpdb.database import Database
 @click.option(
     "--as", "kind", type=click.Choice(["parquet", "npy"]), default="parquet", show_default=True, help="What to write."
 )
+@click.option("--partition", is_flag=True, help="Write the table data as DIR/data/dump=NAME/run=N/data.parquet.")
 @options.tensor_selection
 @options.rows_in_scope
 def export(
-    directory: str, kind: str, db: Database, output_format: str, dump: str | None, run: int | None, **selection: Any
+    directory: str,
+    kind: str,
+    partition: bool,
+    db: Database,
+    output_format: str,
+    dump: str | None,
+    run: int | None,
+    **selection: Any,
 ) -> None:
     """Write the tables as DIR/<table>.parquet, or tensors as .npy files.
 
+    For Parquet, DIR may be an s3://, gs:// or hdfs:// URL.
+
     With --as npy, the options of lt choose the tensors, and DIR/tensors.csv tells which file holds which.
     """
+    if kind == "npy" and partition:
+        raise click.UsageError("--partition is for Parquet. Leave it out with --as npy.")
     if kind == "npy":
         written = db.export_npy(directory, dump=dump, run=run, **selection)
         print_answer(written, output_format, ["file", "run", "tensor_name", "dtype", "shape"])
     elif any(selection.values()):
         raise click.UsageError("Only --dump and --run narrow the tables. Add --as npy to export chosen tensors.")
     else:
-        print_answer(db.export(directory, dump=dump, run=run), output_format)
+        print_answer(db.export(directory, partition=partition, dump=dump, run=run), output_format)

@@ -13,6 +13,7 @@ from dumpdb.cli.progress import progress_bar
 from dumpdb.cli.querying import data_columns
 from dumpdb.errors import InputError
 from dumpdb.query.rows import Answer
+from dumpdb.sources import shown
 from dumpdb.text import counted, readable_size
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 @click.option("--no-stats", is_flag=True, help="Read no values now; compute statistics when a command needs them.")
 @click.option("--strict", is_flag=True, help="Exit with 1 if anything is lost.")
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="How many workers read.  [default: every core]")
+@click.option("--scheduler", metavar="ADDRESS", help="Read on the Dask cluster whose scheduler is at this address.")
 @click.option("--follow", is_flag=True, help="Keep indexing as the job writes, until Ctrl-C. ROOT need not exist yet.")
 @click.option("--until", metavar="FILTER", help="With --follow: stop at the first tensor that passes, and print it.")
 @options.exclude_node_names
@@ -51,7 +53,7 @@ def ingest(
 ) -> None:
     """Index dumps. Run again, it adds only what is new.
 
-    ROOT is one run, a directory of runs, or a tree of those.
+    ROOT is one run, a directory of runs, or a tree of those: a path, or an s3://, gs:// or hdfs:// URL.
     """
     how |= {"database": database, "stats": not no_stats}
     if follow:
@@ -79,7 +81,8 @@ def _follow(roots: tuple[str, ...], until: str | None, output_format: str, **how
         if summary.new_tensors:
             say(_describe(summary, how["database"]))
 
-    say(f"Following {', '.join(roots)}. Stop with Ctrl-C.")
+    places = ", ".join(map(shown, roots))
+    say(f"Following {places}. Stop with Ctrl-C.")
     try:
         found = follow(roots, until=resolve_filter(until) if until else None, on_batch=on_batch, **how)
     except KeyboardInterrupt:
@@ -87,7 +90,7 @@ def _follow(roots: tuple[str, ...], until: str | None, output_format: str, **how
             raise
         found = None
     if not latest:
-        raise InputError(f"No dump appeared in {', '.join(roots)}. Check that the job dumps there.")
+        raise InputError(f"No dump appeared in {places}. Check that the job dumps there.")
     api.report_problems(api.open(how["database"]), latest.values())
     if until:
         rows = [found] if found else []

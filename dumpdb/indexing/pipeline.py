@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import duckdb
 
@@ -18,15 +18,19 @@ from dumpdb.formats.interface import Context, Part, Rows
 from dumpdb.formats.problems import Problem
 from dumpdb.formats.tfdbg.graphs import Graph
 from dumpdb.formats.tfdbg.runs import given_graph, partitions_of_run_metadata
+from dumpdb.indexing.cluster import chosen_workers
 from dumpdb.indexing.discovery import Discovery, discover
-from dumpdb.indexing.executors import Workers, workers
+from dumpdb.indexing.executors import Workers
 from dumpdb.indexing.naming import dump_name
 from dumpdb.indexing.progress import IngestSummary, OnProgress, Progress
 from dumpdb.indexing.scheduler import Job, Scheduler
-from dumpdb.sources import open_source
+from dumpdb.sources import open_source, shown
 from dumpdb.sources.base import Stamp, reason
 from dumpdb.store.file import Store, first_line
 from dumpdb.store.writer import Writer
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _DUCKDB_MEMORY = "400MB"
 
@@ -37,8 +41,9 @@ class Options:
     graphs: str | os.PathLike[str] | Sequence[bytes] | None = None  # A RunMetadata file, or serialized graphs.
     stats: bool = True
     jobs: int | None = None
-    executor: Executor | None = None
+    executor: "Executor | Client | None" = None
     on_progress: OnProgress | None = None
+    scheduler: str | None = None  # The address of a Dask scheduler.
 
     def checked(self, roots: Sequence[str]) -> "Options":
         if self.name is not None and (len(roots) > 1 or not self.name):
@@ -48,11 +53,11 @@ class Options:
 
 def index(store: Store, roots: Sequence[str], options: Options) -> list[IngestSummary]:
     graph = load_given_graph(options.checked(roots))
-    with workers(options.jobs, options.executor) as pool:
+    with chosen_workers(options.jobs, options.executor, options.scheduler) as pool:
         # Every root is checked before the database is touched.
         found = [discover(open_source(root), pool.executor) for root in roots]
         for root, discovery in zip(roots, found, strict=True):
-            discovery.require_dump(root)
+            discovery.require_dump(shown(root))
         with writing(store) as connection:
             return [
                 index_dump(connection, root, discovery, pool, options, graph)
@@ -101,7 +106,7 @@ def index_dump(
     graph: tuple[Graph, list[Problem]] | None,
 ) -> IngestSummary:
     began, location = time.perf_counter(), discovery.source.location
-    name = dump_name(connection, root, location, options.name)
+    name = dump_name(connection, shown(root), location, options.name)
     before = _totals(connection, name)[1]
     writer, progress = Writer(connection, name, location), Progress(len(discovery.parts), options.on_progress)
     problems = discovery.problems

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Session
+from dumpdb.sources import shown
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -37,7 +38,7 @@ class Datum(Row):
 
     @property
     def file_path(self) -> str:
-        return f"{self.root}/{self.path}"
+        return f"{shown(self.root)}/{self.path}"
 
     def why_no_values(self) -> str | None:
         """None if the dump holds the tensor's own values."""

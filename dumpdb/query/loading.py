@@ -6,21 +6,23 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from dumpdb.errors import InputError, TensorUnavailableError
+from dumpdb.errors import TensorUnavailableError
 from dumpdb.formats import format_named
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.slices import read_slice
 from dumpdb.formats.statistics import STREAM_BYTES
 from dumpdb.formats.values import StoredTensor, checksum, to_array
 from dumpdb.query.datum import Datum
-from dumpdb.sources import open_source
-from dumpdb.sources.base import Source, reason
+from dumpdb.sources import StorageError, recorded_source
+from dumpdb.sources.base import Source, Stamp, reason
 
 _ALWAYS_WHOLE_BYTES = 4 << 20
+_MOST_VERIFIED = 10_000
+_verified: set[tuple[str, str, int, int, Stamp]] = set()  # Large tensors of copied files, found to be unchanged.
 
 
 def load(datum: Datum, index: Any = ...) -> NDArray[Any]:
-    source = source_of(datum)
+    source = recorded_source(datum.root)
     try:
         tensor = locate(source, datum)
         if not tensor.initialized:
@@ -37,23 +39,17 @@ def load(datum: Datum, index: Any = ...) -> NDArray[Any]:
                 file.seek(tensor.offset)
                 file.readinto(content)  # type: ignore[attr-defined]
                 return _select(datum, tensor, content, index)
-            # An untouched file needs no checksum, which would take reading all of it.
-            if datum.measured and source.stamp(datum.path).modified_ns != datum.modified_ns:
-                _verify(datum, _streamed_checksum(file, tensor))
+            if datum.measured:
+                _verify_once(datum, source.stamp(datum.path), file, tensor)
             return read_slice(file, tensor, index)
-    except FileNotFoundError as error:
+    except (FileNotFoundError, NotADirectoryError) as error:
         raise _gone(datum) from error
+    except StorageError as error:
+        raise TensorUnavailableError(str(error)) from error
     except OSError as error:
         raise TensorUnavailableError(f"{datum.file_path} cannot be read: {reason(error)}. Make it readable.") from error
     except Damaged as error:
         raise _changed(datum) from error
-
-
-def source_of(datum: Datum) -> Source:
-    try:
-        return open_source(datum.root)
-    except InputError as error:
-        raise _gone(datum) from error
 
 
 def locate(source: Source, datum: Datum) -> StoredTensor:
@@ -70,6 +66,17 @@ def _select(datum: Datum, tensor: StoredTensor, content: bytearray, index: Any) 
         _verify(datum, checksum(content))
     array = to_array(tensor, content)
     return array if index is ... else np.asarray(array[index], array.dtype)
+
+
+def _verify_once(datum: Datum, stamp: Stamp, file: BinaryIO, tensor: StoredTensor) -> None:
+    """A checksum takes reading the whole tensor. A file untouched since the ingest or the last check needs none."""
+    identity = datum.root, datum.path, tensor.offset, datum.checksum, stamp
+    if stamp.modified_ns == datum.modified_ns or identity in _verified:
+        return
+    _verify(datum, _streamed_checksum(file, tensor))
+    if len(_verified) >= _MOST_VERIFIED:
+        _verified.clear()
+    _verified.add(identity)
 
 
 def _streamed_checksum(file: BinaryIO, tensor: StoredTensor) -> int:

@@ -1,11 +1,56 @@
 """Where a dump's files are kept. A source lists and reads; it never writes."""
 
+import re
+
+from dumpdb.errors import DumpdbError
 from dumpdb.sources.base import Source
 from dumpdb.sources.local import LocalSource
 
-__all__ = ["Source", "open_source"]
+__all__ = ["Source", "StorageError", "is_url", "local_path", "open_source", "recorded_source", "shown"]
+
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
+_FILE_URL = re.compile(r"file://(?:localhost)?(?=/)", re.IGNORECASE)
+
+
+class StorageError(DumpdbError):
+    """A URL is malformed, or its service is out of reach or refuses. This is no fault of one file, so work stops."""
 
 
 def open_source(location: str) -> Source:
     """The source for a root as the user gave it, or as the `dumps` table records it."""
-    return LocalSource.at(location)
+    if not is_url(location):
+        return LocalSource.at(local_path(location))
+    from dumpdb.sources.remote import RemoteSource
+
+    return RemoteSource.at(location)
+
+
+def recorded_source(location: str) -> Source:
+    """The source for a root in the `dumps` table, without the cost of asking whether it is still there."""
+    if not is_url(location):
+        return LocalSource(location)
+    from dumpdb.sources.remote import RemoteSource, Url
+
+    return RemoteSource(Url.parse(location))
+
+
+def is_url(location: str) -> bool:
+    """A file:// URL is only a way to spell a local path."""
+    return bool(_SCHEME.match(location)) and not _FILE_URL.match(location)
+
+
+def local_path(location: str) -> str:
+    if not (prefix := _FILE_URL.match(location)):
+        return location
+    from urllib.request import url2pathname
+
+    return url2pathname(location[prefix.end() :])
+
+
+def shown(location: str) -> str:
+    """A root for messages and names: a URL loses its credentials and its options."""
+    if not is_url(location):
+        return local_path(location)
+    from dumpdb.sources.remote import Url
+
+    return str(Url.parse(location))

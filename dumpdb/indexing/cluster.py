@@ -1,0 +1,98 @@
+"""Reading on workers that the user brings: a Dask cluster, or any executor."""
+
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from dumpdb import __version__
+from dumpdb.errors import DumpdbError, InputError, warn
+from dumpdb.indexing.executors import Workers, workers
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 5
+_RESUME = "What was stored is unharmed: run the command again to go on."
+
+
+class ClusterError(DumpdbError):
+    """The workers cannot be reached, or were lost."""
+
+
+@contextmanager
+def chosen_workers(jobs: int | None, executor: "Executor | Client | None", scheduler: str | None) -> Iterator[Workers]:
+    if scheduler is not None:
+        if executor is not None:
+            raise InputError("Both a scheduler and an executor are given. Give one of them.")
+        with _connected(scheduler) as client, _dask_workers(jobs, client) as pool:
+            yield pool
+    elif executor is None or isinstance(executor, Executor):
+        try:
+            with workers(jobs, executor) as pool:
+                yield pool
+        except BrokenExecutor as error:
+            raise ClusterError(f"A worker has died, perhaps for lack of memory. {_RESUME}") from error
+    elif "distributed" in sys.modules and isinstance(executor, sys.modules["distributed"].Client):
+        with _dask_workers(jobs, executor) as pool:
+            yield pool
+    else:
+        raise InputError(f"{executor!r} is no executor. Give a concurrent.futures.Executor or a Dask Client.")
+
+
+def _connected(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise ClusterError("A scheduler needs Dask, which is missing. Run `pip install 'dumpdb[dask]'`.") from error
+    if not address:  # Dask would start a cluster of its own.
+        raise InputError("The scheduler's address is empty. Give one such as tcp://HOST:8786.")
+    try:
+        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise ClusterError(
+            f"No Dask scheduler answers at {address}: {cause}. Give the address that `dask scheduler` prints."
+        ) from error
+
+
+@contextmanager
+def _dask_workers(jobs: int | None, client: Any) -> Iterator[Workers]:
+    from distributed import KilledWorker
+    from distributed.client import ClosedClientError
+    from distributed.comm.core import CommClosedError
+
+    if client.status != "running":
+        raise ClusterError("The Dask client is closed. Give one that is connected.")
+    try:
+        _require_same_dumpdb(client)
+        if not (threads := sum(client.nthreads().values())):
+            warn("The Dask cluster has no workers yet. Waiting for one.")
+        with workers(jobs or threads or None, _DaskExecutor(client)) as pool:
+            yield pool
+    except KilledWorker as error:
+        raise ClusterError(f"One task has killed several Dask workers. Give them more memory. {_RESUME}") from error
+    except (CancelledError, CommClosedError, ClosedClientError) as error:
+        raise ClusterError(f"The Dask scheduler has gone, or has cancelled the work. {_RESUME}") from error
+
+
+def _require_same_dumpdb(client: Any) -> None:
+    for worker, found in client.run(pkgutil.resolve_name, "dumpdb:__version__", on_error="return").items():
+        if isinstance(found, ImportError) or (isinstance(found, str) and found != __version__):
+            raise ClusterError(f"The Dask worker at {worker} lacks dumpdb {__version__}. Install it on every machine.")
+
+
+class _DaskExecutor(Executor):
+    """Hides arguments from Dask, which would search them for keys. A result leaves the cluster once it is fetched."""
+
+    def __init__(self, client: Any) -> None:
+        self._executor = client.get_executor(pure=False)  # The same call gives another answer once files change.
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = self._executor.submit(partial(fn, *args, **kwargs))
+        return future

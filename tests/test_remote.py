@@ -1,0 +1,198 @@
+"""Dumps in a real S3 server on this machine."""
+
+import json
+import logging
+import os
+import pickle
+import shutil
+import socket
+from pathlib import Path
+
+import boto3
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from moto import settings
+from moto.server import ThreadedMotoServer
+
+import dumpdb
+from dumpdb.query import loading
+from dumpdb.sources import open_source
+from dumpdb.sources.remote import Url
+from tests.support import PUBLIC_TABLES, contents, ingest, rows
+
+SCENARIOS = ("wrapper_train", "odd_names")
+
+
+class Server:
+    def __init__(self, endpoint):
+        self.endpoint, self.requests = endpoint, []
+        self.s3 = self.client("s3")
+        self.s3.create_bucket(Bucket="dumps")
+        iam = self.client("iam")
+        iam.create_user(UserName="reader")
+        policy = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "s3:*", "Resource": "*"}]}
+        iam.put_user_policy(UserName="reader", PolicyName="all", PolicyDocument=json.dumps(policy))
+        self.key = iam.create_access_key(UserName="reader")["AccessKey"]
+
+    def client(self, service):
+        return boto3.client(service, endpoint_url=self.endpoint)
+
+    def upload(self, directory, prefix):
+        for path in filter(Path.is_file, directory.rglob("*")):
+            self.s3.put_object(Bucket="dumps", Key=f"{prefix}/{path.relative_to(directory)}", Body=path.read_bytes())
+
+    def record(self, record):
+        self.requests.append(record.getMessage())
+
+    def count(self, text):
+        return sum(text in request for request in self.requests)
+
+
+@pytest.fixture(scope="module")
+def server(dumps):
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    endpoint = f"http://127.0.0.1:{moto.get_host_and_port()[1]}"
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("AWS_ENDPOINT_URL", endpoint)
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        patch.setenv("AWS_ACCESS_KEY_ID", "testing")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "testing")
+        server = Server(endpoint)
+        logging.getLogger("werkzeug").setLevel(logging.INFO)
+        logging.getLogger("werkzeug").addFilter(server.record)
+        for scenario in SCENARIOS:
+            server.upload(dumps / scenario, f"job 1/{scenario}")
+        yield server
+    logging.getLogger("werkzeug").removeFilter(server.record)
+    moto.stop()
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+def refusal(result):
+    assert result.exit_code == 2 and result.stderr.count("\n") == 1
+    return result.stderr
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_same_tables_and_values_as_from_disk(server, dumps, scenario, tmp_path):
+    url, database = f"s3://dumps/job 1/{scenario}", tmp_path / "remote.duckdb"
+    server.requests.clear()
+    remote, local = ingest(url + "/", database=database), ingest(dumps / scenario)
+    files = sum(path.is_file() for path in (dumps / scenario).rglob("*"))
+    assert files <= server.count("GET ") - server.count("list-type") <= files + 2
+    assert server.count("HEAD ") <= files + 2 * local.ingested[0].runs + 5  # Arrow sends one whenever it opens a file.
+    assert contents(remote, PUBLIC_TABLES, ["root"]) == contents(local, PUBLIC_TABLES, ["root"])
+    for there, here in zip(remote.list_tensors()[:3], local.list_tensors(), strict=False):
+        assert there.file_path == f"{url}/{here.path}"
+        np.testing.assert_array_equal(there.get_tensor(), here.get_tensor())
+
+    server.requests.clear()
+    assert ingest(url, database=database).ingested[0].new_tensors == 0
+    assert server.count("list-type") and not server.count("DebugIdentity")
+
+
+def test_a_walk_is_one_listing_and_its_stamps_are_those_of_a_head(server):
+    source = pickle.loads(pickle.dumps(open_source("s3://dumps/job 1")))
+    server.requests.clear()
+    files = pickle.loads(pickle.dumps(source.walk(["odd_names"], 10_000))).files
+    stamps = source.stamps(files)
+    assert len(server.requests) == 1
+    assert all(stamps) and source.stamps([*map(str, files), "absent"]) == [*stamps, None]
+
+
+def test_options_in_the_url_are_kept_and_credentials_are_not(server, dumps, cli, monkeypatch, closed_port):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed_port}")
+    run = min((dumps / "wrapper_train").iterdir()).name
+    query = f"?endpoint_override={server.endpoint.removeprefix('http://')}&region=us-east-1&scheme=http"
+    place = f"dumps/job 1/wrapper_train/{run}"
+    result = cli("ingest", f"s3://KEYNAME:hush/hush@{place}{query}", "--follow", "--idle", 0)
+    assert result.exit_code == 0
+    db = dumpdb.open()
+    assert rows(db, "SELECT dump, root FROM dumps") == [(run, f"s3://{place}{query}")]
+    assert contents(db) == contents(ingest(dumps / "wrapper_train" / run))
+    datum = db.list_tensors()[0]
+    assert datum.file_path == f"s3://{place}/{datum.path}" and list(datum.get_tensor().shape) == datum.shape
+    everything = result.output.encode() + Path("dump.duckdb").read_bytes()
+    assert b"hush" not in everything and b"KEYNAME" not in everything
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("ftp://me:hush@127.0.0.1/x", "not supported"),
+        ("s3://me:hush@absent/x", "no bucket 'absent'"),
+        ("s3://me:hush@dumps/absent", "s3://dumps/absent does not exist"),
+        ("s3://me:hush", "malformed"),
+        ("s3:///x", "malformed"),
+        ("s3://dumps/x?secret_key=hush", "option"),
+        ("s3://dumps/x?endpoint_override=127.0.0.1:{port}&scheme=http", "NETWORK_CONNECTION"),
+        ("hdfs://127.0.0.1:{port}/x", "libhdfs"),
+    ],
+)
+def test_a_url_that_cannot_be_used(server, cli, closed_port, url, words):
+    message = refusal(cli("ingest", url.format(port=closed_port)))
+    assert words in message and "hush" not in message
+    assert not Path("dump.duckdb").exists()
+
+
+def test_a_refused_credential(server, cli, monkeypatch):
+    assert cli("ingest", "s3://dumps/job 1/odd_names").exit_code == 0
+    monkeypatch.setattr(settings, "INITIAL_NO_AUTH_ACTION_COUNT", 0)
+    message = refusal(cli("ingest", f"s3://{server.key['AccessKeyId']}:hush@dumps/job 1"))
+    assert "refused" in message and "hush" not in message
+    assert "refused" in cli("ingest", "s3://dumps/job 1", "--follow", "--idle", 0).stderr
+    assert "refused" in refusal(cli("export", "s3://dumps/out"))
+    with pytest.raises(dumpdb.TensorUnavailableError, match="refused"):
+        dumpdb.open().list_tensors()[0].get_tensor()
+
+
+def test_a_file_url_is_a_path(copy_of):
+    root = copy_of("odd_names", to="a b")
+    assert rows(ingest(root.as_uri()), "SELECT dump, root FROM dumps") == [("a b", str(root.resolve()))]
+
+
+def test_export_to_a_url(server, dumps, cli):
+    cli("ingest", dumps / "wrapper_train")
+    files = Url.parse("s3://dumps").filesystem()
+    result = cli("export", "s3://me:hush@dumps/out", "--format", "csv")
+    assert "s3://dumps/out/data.parquet" in result.stdout and "hush" not in result.output
+    whole = pq.read_table("dumps/out/data.parquet", filesystem=files)
+    assert whole.num_rows == len(dumpdb.open().list_tensors())
+    assert cli("export", "s3://dumps/out", "--partition").exit_code == 0
+    assert pq.read_table("dumps/out/data", filesystem=files).num_rows == whole.num_rows
+    assert cli("export", "s3://dumps/out", "--partition", "--run", 1).exit_code == 0
+    keys = [entry["Key"] for entry in server.s3.list_objects_v2(Bucket="dumps", Prefix="out/data")["Contents"]]
+    assert [key for key in keys if key.endswith("parquet")] == ["out/data/dump=wrapper_train/run=1/data.parquet"]
+    assert "no bucket" in refusal(cli("export", "s3://absent/out"))
+    assert "Only Parquet" in refusal(cli("export", "s3://dumps/out", "--as", "npy"))
+
+
+def test_a_copied_tensor_is_verified_once_until_it_changes(copy_of, monkeypatch):
+    datum = ingest(copy_of("shapes")).list_tensors(where="element_count > 4 AND dtype = 'float32'")[-1]
+    whole, checks, checksum = datum.get_tensor(), [], loading._streamed_checksum
+    monkeypatch.setattr(loading, "_ALWAYS_WHOLE_BYTES", 0)
+    monkeypatch.setattr(loading, "_streamed_checksum", lambda *given: checks.append(1) or checksum(*given))
+    path = Path(datum.file_path)
+    os.utime(path, (1, 1))
+    for _ in range(3):
+        np.testing.assert_array_equal(datum.get_tensor(0), whole[0])
+    assert len(checks) == 1
+    path.write_bytes(path.read_bytes().replace(whole.tobytes(), b"\x01" * whole.nbytes))
+    with pytest.raises(dumpdb.TensorUnavailableError, match="has changed"):
+        datum.get_tensor(0)
+    shutil.rmtree(datum.root)
+    with pytest.raises(dumpdb.TensorUnavailableError, match="is not there"):
+        datum.get_tensor(0)
