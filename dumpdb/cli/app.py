@@ -57,7 +57,3 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="dumpdb")
 def cli() -> None:
     """Index TensorFlow debugger dumps into DuckDB, and find where a NaN came from."""
-
-
-def main() -> None:
-    cli(prog_name="dumpdb")

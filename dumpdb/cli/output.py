@@ -24,7 +24,7 @@ Values = Iterable[Sequence[Any]]
 def print_answer(answer: Answer[Any], output_format: str, brief: Sequence[str] = ()) -> None:
     """A table shows only the `brief` columns, if there are any; the other formats show all."""
     columns = brief if brief and output_format == "table" else answer.columns
-    print_rows(columns, ([getattr(row, column) for column in columns] for row in answer), output_format)
+    print_rows(columns, answer.values(columns), output_format)
     print_notes(answer.notes)
 
 
@@ -63,7 +63,12 @@ def _objects(columns: Sequence[str], rows: Values) -> Iterable[str]:
     keys: list[str] = []
     for column in columns:  # A join can give two columns one name, and an object would keep only the last.
         keys.append(next(key for n in range(len(columns)) if (key := f"{column}_{n}" if n else column) not in keys))
-    return (json.dumps(dict(zip(keys, map(plain, row), strict=True))) for row in rows)
+    encode = json.JSONEncoder(allow_nan=False, default=plain).encode
+    for row in rows:
+        try:
+            yield encode(dict(zip(keys, row, strict=True)))
+        except (ValueError, TypeError):  # A NaN, an infinity or an odd key. Most rows have none, and need no walk.
+            yield encode(dict(zip(keys, map(plain, row), strict=True)))
 
 
 def _json(columns: Sequence[str], rows: Values) -> None:

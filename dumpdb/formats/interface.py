@@ -44,6 +44,7 @@ class Rows:
 
     tables: dict[str, pa.Table] = field(default_factory=dict)
     files_read: int = 0
+    left_over: list["Read"] = field(default_factory=list)  # Work that turned out large enough to share.
 
 
 @dataclass

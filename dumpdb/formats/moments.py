@@ -1,11 +1,13 @@
 """Counts and moments of runs of numbers, many runs at a time. One row of the result per run."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dumpdb.compiled import compiled
 from dumpdb.formats.dtypes import DType, numpy_dtype
 
 Moments = NDArray[np.float64]
@@ -13,11 +15,23 @@ Moments = NDArray[np.float64]
 NAN, POS_INF, NEG_INF, ZERO, FINITE, MIN, MAX, MEAN, STD = range(9)
 WIDTH = 9
 
+kernel = compiled("formats._moments")
+_KERNEL_TYPES = ("float32", "bfloat16", "float16")  # In the order of its enum.
 _CACHED_ELEMENTS = 1 << 16  # As float64, this many stay in a core's cache through all passes.
 
 
 def of_spans(buffer: bytes | bytearray, starts: Sequence[int], lengths: Sequence[int], dtype: DType) -> Moments:
     """Spans are in bytes, and none is empty."""
+    if not kernel or dtype.name not in _KERNEL_TYPES:
+        return _of_spans_in_numpy(buffer, starts, lengths, dtype)
+    result = np.empty((len(starts), WIDTH))
+    kernel.of_spans(buffer, array("q", starts), array("q", lengths), _KERNEL_TYPES.index(dtype.name), result)
+    return result
+
+
+def _of_spans_in_numpy(
+    buffer: bytes | bytearray, starts: Sequence[int], lengths: Sequence[int], dtype: DType
+) -> Moments:
     view, numpy_type = memoryview(buffer), numpy_dtype(dtype)
     step = _CACHED_ELEMENTS * dtype.item_size
     result = np.empty((len(starts), WIDTH))

@@ -1,5 +1,6 @@
 """The statistics columns of a batch of tensors."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, BinaryIO
@@ -45,19 +46,16 @@ class Statistics:
     ) -> None:
         """For tensors in memory: each one's offset counts from its base in `buffer`."""
         view = memoryview(buffer)
-        spans: defaultdict[DType, list[tuple[int, int, int]]] = defaultdict(list)
-        checksums = []
+        by_dtype: defaultdict[DType, list[tuple[int, int, int]]] = defaultdict(list)
         for row, tensor, base in zip(rows, tensors, bases, strict=True):
             if tensor.length:
-                start = base + tensor.offset
-                spans[tensor.dtype].append((row, start, tensor.length))
-                checksums.append(checksum(view[start : start + tensor.length]))
+                by_dtype[tensor.dtype].append((row, base + tensor.offset, tensor.length))
             else:
                 self._measure_inline(row, tensor)
-                checksums.append(checksum(tensor.inline))
-        self.set(rows, checksum=checksums)
-        for dtype, found in spans.items():
-            selected, starts, lengths = (list(column) for column in zip(*found, strict=True))
+        for dtype, spans in by_dtype.items():
+            chosen, starts, lengths = zip(*spans, strict=True)
+            selected = np.array(chosen)
+            self.set(selected, checksum=[checksum(view[start : start + length]) for _, start, length in spans])
             if dtype.numeric:
                 self.set_moments(selected, moments.of_spans(buffer, starts, lengths, dtype))
             else:
@@ -68,23 +66,24 @@ class Statistics:
         if not tensor.length:
             self.measure([row], [tensor], b"", [0])
             return
-        digest, pieces = xxhash.xxh3_64(), []
+        digest, pieces, buffer = xxhash.xxh3_64(), [], _stream_buffer()
         file.seek(tensor.offset)
         for done in range(0, tensor.length, STREAM_BYTES):
             wanted = min(STREAM_BYTES, tensor.length - done)
-            piece = file.read(wanted)
-            if len(piece) < wanted:
+            piece = memoryview(buffer)[:wanted]
+            if file.readinto(piece) != wanted:  # type: ignore[attr-defined]
                 raise Damaged("shrank while it was being read", "torn_file")
             digest.update(piece)
             if tensor.dtype.numeric:
-                pieces.append(moments.of_spans(piece, [0], [wanted], tensor.dtype))
+                pieces.append(moments.of_spans(buffer, [0], [wanted], tensor.dtype))
         self.set(row, checksum=digest.intdigest())
         if pieces:
-            self.set_moments(row, moments.merge(np.vstack(pieces)))
+            self.set_moments(row, moments.merge(np.vstack(pieces)) if len(pieces) > 1 else pieces[0][0])
         else:
             self._set_not_numbers(row, tensor.dtype)
 
     def _measure_inline(self, row: int, tensor: StoredTensor) -> None:
+        self.set(row, checksum=checksum(tensor.inline))
         if not tensor.initialized:
             self.set(row, has_inf_or_nan=False)
         elif not tensor.element_count:
@@ -97,3 +96,13 @@ class Statistics:
     def _set_not_numbers(self, rows: Selection, dtype: DType) -> None:
         if dtype != VARIANT:  # A variant can hold tensors of its own, so its counts stay unknown.
             self.set(rows, nan_count=0, pos_inf_count=0, neg_inf_count=0)
+
+
+_buffers = threading.local()
+
+
+def _stream_buffer() -> bytearray:
+    if not hasattr(_buffers, "buffer"):
+        _buffers.buffer = bytearray(STREAM_BYTES)
+    buffer: bytearray = _buffers.buffer
+    return buffer

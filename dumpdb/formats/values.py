@@ -34,8 +34,7 @@ class StoredTensor:
         return math.prod(self.shape)
 
 
-def checksum(content: bytes | bytearray | memoryview) -> int:
-    return xxhash.xxh3_64_intdigest(content)
+checksum = xxhash.xxh3_64_intdigest
 
 
 def describe(proto: Message, offset: int = 0, length: int = 0) -> StoredTensor:

@@ -27,7 +27,7 @@ class _InProcess(Executor):
 def workers(jobs: int | None, executor: Executor | None) -> Iterator[Workers]:
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs is {jobs}. Give a number from 1, or none to use every core.")
-    count = jobs or os.cpu_count() or 1
+    count = jobs or _usable_cores()
     if executor is not None:
         yield Workers(executor, 2 * count)
     elif count == 1:
@@ -38,3 +38,7 @@ def workers(jobs: int | None, executor: Executor | None) -> Iterator[Workers]:
             yield Workers(pool, 2 * count)
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,5 +1,6 @@
 """Runs the plans of many parts at once, with a bounded number of tasks in flight."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Scheduler:
         self._workers = workers
         self._active: list[Job] = []
         self._running: dict[Future[Any], tuple[Job, Ask | Read]] = {}
+        self._left_over: deque[tuple[Job, Read]] = deque()
         self._completed: SimpleQueue[Future[Any]] = SimpleQueue()
 
     def run(self, jobs: Iterator[Job]) -> None:
@@ -42,6 +44,9 @@ class Scheduler:
     def _fill(self, jobs: Iterator[Job]) -> bool:
         """Prefers the oldest part, so that few are half read at any time. Returns whether anything is running."""
         while len(self._running) < self._workers.width:
+            if self._left_over:
+                self._submit(*self._left_over.popleft())
+                continue
             job = next((job for job in self._active if not job.asking and job.state is None), None)
             if job is None:
                 if (job := next(jobs, None)) is None:
@@ -66,6 +71,9 @@ class Scheduler:
         else:
             job.reads += 1
             job.on_planned(step.files)
+        self._submit(job, step)
+
+    def _submit(self, job: Job, step: Ask | Read) -> None:
         future = self._workers.executor.submit(step.work)
         self._running[future] = job, step
         future.add_done_callback(self._completed.put)
@@ -75,8 +83,10 @@ class Scheduler:
         if isinstance(step, Ask):
             job.reply, job.asking = future.result(), False
         else:
-            job.on_rows(future.result())
-            job.reads -= 1
+            rows: Rows = future.result()
+            job.on_rows(rows)
+            self._left_over += ((job, read) for read in rows.left_over)
+            job.reads += len(rows.left_over) - 1
             self._retire_if_done(job)
 
     def _retire_if_done(self, job: Job) -> None:

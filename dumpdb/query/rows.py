@@ -45,6 +45,17 @@ class Answer(list[RowType]):
         super().__init__(rows)
         self.columns, self.gaps, self.notes = list(columns), list(gaps), list(notes)
 
+    def values(self, columns: Sequence[str]) -> Iterator[Sequence[Any]]:
+        """Each row as a sequence of these columns."""
+        layout, positions = None, []
+        for row in self:
+            if not isinstance(row, Row):
+                yield [getattr(row, column) for column in columns]
+                continue
+            if row._positions is not layout:
+                layout, positions = row._positions, [row._positions[column] for column in columns]
+            yield [row._values[position] for position in positions]
+
     @property
     def passes_check(self) -> bool:
         """Whether nothing was found, and nothing could have been missed."""

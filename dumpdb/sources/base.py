@@ -25,6 +25,12 @@ class Listing:
     links: list[tuple[str, str]] = field(default_factory=list)  # Links to directories, and where they lead.
     failures: list[tuple[str, str]] = field(default_factory=list)  # Directories that cannot be listed, and why.
 
+    def extend(self, other: "Listing") -> None:
+        self.files += other.files
+        self.directories += other.directories
+        self.links += other.links
+        self.failures += other.failures
+
 
 @dataclass
 class Block:
@@ -73,11 +79,7 @@ class Source(ABC):
         """Descends until it has enough files; the listing's directories are those still to be walked."""
         found = Listing(directories=list(directories))
         while found.directories and len(found.files) < enough_files:
-            level = self.scan(found.directories.pop())
-            found.files += level.files
-            found.directories += level.directories
-            found.links += level.links
-            found.failures += level.failures
+            found.extend(self.scan(found.directories.pop()))
         return found
 
     def read_small(self, paths: Sequence[str], largest: int) -> Iterator[Block]:
@@ -87,9 +89,9 @@ class Source(ABC):
             starts: list[int] = []
             buffer, sizes, times = bytearray(), [], []
             while done + len(starts) < len(paths) and len(buffer) < BLOCK_BYTES:
-                content, modified_ns = self._read_if_small(paths[done + len(starts)], largest)
+                content, (size, modified_ns) = self._read_if_small(paths[done + len(starts)], largest)
                 starts.append(NOT_READ if content is None else len(buffer))
-                sizes.append(len(content or b""))
+                sizes.append(size if content is None else len(content))
                 times.append(modified_ns)
                 buffer += content or b""
             yield Block(paths[done : done + len(starts)], buffer, starts, sizes, times)
@@ -101,12 +103,12 @@ class Source(ABC):
         except OSError:
             return None
 
-    def _read_if_small(self, path: str, largest: int) -> tuple[bytes | None, int]:
+    def _read_if_small(self, path: str, largest: int) -> tuple[bytes | None, Stamp]:
         try:
-            size, modified_ns = self.stamp(path)
-            return (self.read(path) if size <= largest else None), modified_ns
+            stamp = self.stamp(path)
+            return (self.read(path) if stamp.size <= largest else None), stamp
         except OSError:
-            return None, 0
+            return None, Stamp(NOT_READ, 0)
 
 
 def join(directory: str, name: str) -> str:

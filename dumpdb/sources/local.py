@@ -3,11 +3,13 @@
 import errno
 import os
 import stat
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from dumpdb.errors import InputError
-from dumpdb.sources.base import Listing, Source, Stamp, join, reason
+from dumpdb.sources import compiled_local
+from dumpdb.sources.base import Block, Listing, Source, Stamp, join, reason
 
 
 @dataclass
@@ -43,6 +45,22 @@ class LocalSource(Source):
         except OSError as error:
             found.failures.append((directory, reason(error)))
         return found
+
+    def walk(self, directories: Sequence[str], enough_files: int) -> Listing:
+        if not compiled_local.files:
+            return super().walk(directories, enough_files)
+        found, unusual = compiled_local.walk(self.location, directories, enough_files)
+        for directory in unusual:
+            found.extend(self.scan(directory))
+        return found
+
+    def read_small(self, paths: Sequence[str], largest: int) -> Iterator[Block]:
+        if not compiled_local.files:
+            return super().read_small(paths, largest)
+        return compiled_local.read_small(self.location, paths, largest)
+
+    def stamps(self, paths: Sequence[str]) -> list[Stamp | None]:
+        return compiled_local.stamps(self.location, paths) if compiled_local.files else super().stamps(paths)
 
     def open(self, path: str) -> BinaryIO:
         self.stamp(path)  # Opening a named pipe would wait for ever.

@@ -1,10 +1,13 @@
 """Connections to a database. DuckDB lets one process write or many read, so each is held as briefly as can be."""
 
 import os
+import shutil
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 
 import duckdb
 
@@ -27,6 +30,11 @@ class Store(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """For a caller that is likely to write soon, and has other work to do first."""
+        yield
+
 
 class MemoryStore(Store):
     path = None
@@ -48,6 +56,7 @@ class FileStore(Store):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._shown = os.fspath(path)
         self.path = os.path.abspath(path)  # Also keeps DuckDB from reading `md:` or `:memory:` into a name.
+        self._draft: Future[str] | None = None
 
     def connect(self, write: bool = False) -> duckdb.DuckDBPyConnection:
         if write and not os.path.exists(self.path):
@@ -69,15 +78,36 @@ class FileStore(Store):
     def close(self) -> None:
         """Nothing is held between calls."""
 
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Drafts a missing database on another core. If nothing is written after all, nothing is left."""
+        if os.path.exists(self.path):
+            yield
+            return
+        with ExitStack() as scratch, ThreadPoolExecutor(1) as background:
+            self._draft = background.submit(self._write_draft, scratch)
+            try:
+                yield
+            finally:
+                self._draft = None
+
+    def _write_draft(self, scratch: ExitStack) -> str:
+        directory = scratch.enter_context(
+            tempfile.TemporaryDirectory(prefix=".dumpdb-", dir=os.path.dirname(self.path))
+        )
+        draft = os.path.join(directory, "draft.duckdb")
+        with duckdb.connect(draft, config={"storage_compatibility_version": _OLDEST_DUCKDB}) as connection:
+            versions.initialise(connection)
+            connection.execute("CHECKPOINT")
+        return draft
+
     def _create(self) -> None:
         """Builds the file beside its place and moves it there, so that no half-made database is ever seen."""
         try:
-            with tempfile.TemporaryDirectory(prefix=".dumpdb-", dir=os.path.dirname(self.path)) as scratch:
-                draft = os.path.join(scratch, "draft.duckdb")
-                with duckdb.connect(draft, config={"storage_compatibility_version": _OLDEST_DUCKDB}) as connection:
-                    versions.initialise(connection)
-                    connection.execute("CHECKPOINT")
+            with ExitStack() as scratch:
+                draft = self._draft.result() if self._draft else self._write_draft(scratch)
                 _publish(draft, self.path)
+                shutil.rmtree(os.path.dirname(draft))
         except (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
             cause = error.strerror if isinstance(error, OSError) else first_line(error)
             raise StoreError(f"{self._shown} cannot be created: {cause}. Name another file with --db.") from error

@@ -1,10 +1,11 @@
 """Turns partition graphs into the graph that the user built: nodes, edges and watches."""
 
-import json
 import math
 import re
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ import xxhash
 from dumpdb.formats.protos import Message, parse
 from dumpdb.formats.tables import Edge, Node, Watch, graph_identity, graph_tables
 from dumpdb.formats.tfdbg.attributes import attribute_json
+from dumpdb.formats.tfdbg.fingerprint import fingerprint
 
 COPY_PREFIX, DEBUG_PREFIX = "__copy_", "__dbg_"
 _SENDS, _RECEIVES = ("_Send", "_HostSend"), ("_Recv", "_HostRecv")
@@ -20,7 +22,6 @@ _ROLES = {"_Arg": "feed", "_Retval": "fetch"}
 _INCARNATION = "send_device_incarnation"  # Differs with every process.
 _DEBUG_NODE = re.compile(r"__dbg_(.+):([0-9]{1,9})_[0-9]+_[^_]+", re.DOTALL)
 _SLOT = re.compile(r"(.*):([0-9]{1,9})", re.DOTALL)
-_FILE_URL = re.compile(rb"file://[^\0]+")
 
 _Channel = tuple[bytes, ...]
 
@@ -44,38 +45,30 @@ class Graph(NamedTuple):
 
 _partitions: dict[tuple[int, str], Partition] = {}
 _graphs: dict[tuple[Partition, ...], Graph] = {}
-_MOST_REMEMBERED = 16
+_MOST_REMEMBERED = 64
+_LOCK = threading.Lock()  # A second thread waits for the first one's result, and does not work it out again.
 
 
 def read_partition(serialized: bytes, device: str = "") -> Partition:
     """`device` serves when no node names one. Every step repeats its graph, so recent results are remembered."""
-    graph = parse("Graph", serialized)
-    key = _fingerprint(graph), device
-    if (partition := _partitions.get(key)) is None:
-        if len(_partitions) >= _MOST_REMEMBERED:
-            _partitions.clear()
-        partition = _partitions[key] = _strip_debugger(graph, device)
+    key = fingerprint(serialized), device
+    with _LOCK:
+        if (partition := _partitions.get(key)) is None:
+            if len(_partitions) >= _MOST_REMEMBERED:
+                _partitions.clear()
+            partition = _partitions[key] = _strip_debugger(parse("Graph", serialized), device)
     return partition
 
 
 def combine(partitions: Sequence[Partition]) -> Graph:
     """One graph of a run's partitions. Where two are for one device, the first to have a node supplies it."""
     key = tuple(partitions)
-    if (graph := _graphs.get(key)) is None:
-        if len(_graphs) >= _MOST_REMEMBERED:
-            _graphs.clear()
-        graph = _graphs[key] = _combine(partitions)
+    with _LOCK:
+        if (graph := _graphs.get(key)) is None:
+            if len(_graphs) >= _MOST_REMEMBERED:
+                _graphs.clear()
+            graph = _graphs[key] = _combine(partitions)
     return graph
-
-
-def _fingerprint(graph: Message) -> int:
-    """Equal for two steps whose graphs differ only in the directory that they dump into."""
-    canonical = graph.SerializeToString(deterministic=True)  # TensorFlow writes attributes in any order.
-    debug_node = next((node for node in graph.node if "debug_urls" in node.attr), None)
-    for url in debug_node.attr["debug_urls"].list.s[:4] if debug_node else ():
-        if _FILE_URL.fullmatch(url):
-            canonical = canonical.replace(url, b"\0")
-    return xxhash.xxh3_128_intdigest(canonical)
 
 
 def _strip_debugger(graph: Message, device: str) -> Partition:
@@ -118,7 +111,7 @@ def _attributes(node: Message, known_json: dict[bytes, str]) -> tuple[str, int]:
             digest.update(serialized)
             if serialized not in known_json:
                 known_json[serialized] = attribute_json(value)
-            members.append(f"{json.dumps(key)}: {known_json[serialized]}")
+            members.append(f"{encode_basestring_ascii(key)}: {known_json[serialized]}")
     return "{" + ", ".join(members) + "}", digest.intdigest()
 
 

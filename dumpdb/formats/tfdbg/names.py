@@ -1,6 +1,9 @@
 """The grammar of file and directory names."""
 
 import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 METADATA_PREFIX = "_tfdbg_"
 DEVICE_PREFIX = "_tfdbg_device_"
@@ -16,6 +19,7 @@ CORE_FILE = re.compile(rf"_tfdbg_core_metadata_(?:sessionrun(?P<index>[0-9]{{1,1
 
 # A tensor file is `<stem>_<stamp>`. A stem ends in a slot and a debug op, or names an input or output of a node.
 STAMP = re.compile(_TIME + _COLLISION)
+_PLAIN_STAMPS = re.compile(r"(?:[1-9][0-9]{0,17}_)*")
 WATCH_STEM = re.compile(r".+_[0-9]+_Debug[A-Za-z0-9]+", re.DOTALL)
 NODE_IO_STEM = re.compile(r".+[:_](?:in|out)[:_][0-9]+", re.DOTALL)
 
@@ -29,6 +33,7 @@ def is_metadata(path: str) -> bool:
     return name in (FETCHES_FILE, FEED_KEYS_FILE) or bool(GRAPH_FILE.fullmatch(name) or CORE_FILE.fullmatch(name))
 
 
+@lru_cache(100_000)
 def is_tensor_stem(stem: str) -> bool:
     return bool(WATCH_STEM.fullmatch(stem) or NODE_IO_STEM.fullmatch(stem))
 
@@ -36,6 +41,29 @@ def is_tensor_stem(stem: str) -> bool:
 def is_tensor_file(path: str) -> bool:
     stem, _, stamp = path.rpartition("_")
     return bool(STAMP.fullmatch(stamp)) and is_tensor_stem(stem)
+
+
+class TensorFiles(NamedTuple):
+    paths: Sequence[str]
+    stems: Sequence[str]
+    timestamps: Sequence[int]
+    collisions: Sequence[int]
+    strays: Sequence[str]
+
+
+def parse_tensor_files(paths: Sequence[str]) -> TensorFiles:
+    stems, _, stamps = list(zip(*[path.rpartition("_") for path in paths], strict=True)) or [()] * 3
+    # Nearly every batch has no strays and no collisions, which one match can tell.
+    if _PLAIN_STAMPS.fullmatch("_".join([*stamps, ""])) and all(map(is_tensor_stem, stems)):
+        return TensorFiles(paths, stems, list(map(int, stamps)), [0] * len(paths), [])
+    rows, strays = [], []
+    for path, stem, stamp in zip(paths, stems, stamps, strict=True):
+        if (match := STAMP.fullmatch(stamp)) and is_tensor_stem(stem):
+            rows.append((path, stem, int(match["time"]), int(match["collision"] or 0)))
+        else:
+            strays.append(path)
+    kept, stems, timestamps, collisions = list(zip(*rows, strict=True)) or [()] * 4
+    return TensorFiles(kept, stems, timestamps, collisions, strays)
 
 
 def is_resource_fork(path: str) -> bool:

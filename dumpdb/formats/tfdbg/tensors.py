@@ -1,8 +1,9 @@
 """Reads a batch of tensor files: paths in, Arrow out."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from io import BytesIO
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dumpdb.formats.columns import table_of_columns
-from dumpdb.formats.interface import Rows
+from dumpdb.formats.interface import Read, Rows
 from dumpdb.formats.problems import Damaged, Problem, lost, stray
 from dumpdb.formats.statistics import Statistics
 from dumpdb.formats.tables import SCHEMAS, Layout, table
@@ -20,6 +21,7 @@ from dumpdb.formats.values import StoredTensor
 from dumpdb.sources.base import NOT_READ, Block, Source
 
 SMALL_FILE_BYTES = 256 << 10  # Larger files are streamed one by one.
+_SHARE_BYTES = 128 << 20
 _HEADER_ONLY_BYTES = 8 << 10  # Without statistics, reading a file whole pays only up to about one page.
 _WALL_TIME_TAG, _WALL_TIME_BYTES = 0x09, 9
 _MOST_TEMPLATES = 100_000
@@ -37,42 +39,48 @@ class _Template(NamedTuple):
 
 
 _templates: dict[tuple[str, int], _Template] = {}  # By path stem and file size.
-_is_tensor_stem = lru_cache(_MOST_TEMPLATES)(names.is_tensor_stem)
 
 
 def read_tensors(source: Source, paths: Sequence[str], statistics: bool, nan_last: bool) -> Rows:
     batch = _Batch(paths, statistics, nan_last)
     done = 0
     for block in source.read_small(batch.paths, SMALL_FILE_BYTES if statistics else _HEADER_ONLY_BYTES):
-        batch.add_block(source, done, block)
+        batch.add_block(done, block)
         done += len(block.paths)
-    return Rows(batch.tables(), len(paths))
+    own, *others = _shares(batch.unread, _SHARE_BYTES if statistics else math.inf)
+    for row in own:
+        batch.add_large(source, row)
+    left_over = [[batch.paths[row] for row in share] for share in others]
+    reads = [Read(partial(read_tensors, source, share, statistics, nan_last)) for share in left_over]
+    return Rows(batch.tables(), len(paths) - sum(map(len, left_over)), reads)
+
+
+def _shares(sizes: dict[int, int], most_bytes: float) -> list[list[int]]:
+    """Splits large files among tasks, so that one step with large tensors keeps every worker busy."""
+    shares: list[list[int]] = [[]]
+    total = 0
+    for row, size in sizes.items():
+        if shares[-1] and total + size > most_bytes:
+            shares.append([])
+            total = 0
+        shares[-1].append(row)
+        total += size
+    return shares
 
 
 class _Batch:
     def __init__(self, paths: Sequence[str], measure: bool, nan_last: bool) -> None:
         self._measure, self._nan_last = measure, nan_last
-        self._problems: list[Problem] = []
-        self.paths: list[str] = []
-        self._stems: list[str] = []
-        self._timestamps: list[int] = []
-        self._collisions: list[int] = []
-        for path in paths:
-            stem, _, stamp = path.rpartition("_")
-            if (match := names.STAMP.fullmatch(stamp)) and _is_tensor_stem(stem):
-                self.paths.append(path)
-                self._stems.append(stem)
-                self._timestamps.append(int(match[1]))
-                self._collisions.append(int(match[2] or 0))
-            else:
-                self._problems.append(stray(path))
+        self.paths, self._stems, self._timestamps, self._collisions, strays = names.parse_tensor_files(paths)
+        self._problems: list[Problem] = [stray(path) for path in strays]
         count = len(self.paths)
         self._statistics = Statistics(count)
         self._sizes, self._modified_ns = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        self.unread: dict[int, int] = {}  # The sizes of the files that are large, or could not be read.
         self._read: dict[int, _Template] = {}
         self._summaries: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
 
-    def add_block(self, source: Source, first_row: int, block: Block) -> None:
+    def add_block(self, first_row: int, block: Block) -> None:
         buffer, span = block.buffer, slice(first_row, first_row + len(block.paths))
         self._sizes[span], self._modified_ns[span] = block.sizes, block.modified_ns
         rows, tensors, bases = [], [], []
@@ -81,7 +89,7 @@ class _Batch:
         ):
             try:
                 if start == NOT_READ:
-                    self._add_large(source, row)
+                    self.unread[row] = size
                     continue
                 template = _templates.get((stem, size))
                 if not (
@@ -99,11 +107,8 @@ class _Batch:
                 else:
                     begin = start + template.tensor.offset
                     self._add_summary(row, template, bytes(buffer[begin : begin + template.tensor.length]))
-            except (Damaged, OSError) as error:
-                path = self.paths[row]
-                self._problems.append(
-                    stray(path) if names.is_resource_fork(path) else lost(path, error, self._timestamps[row])
-                )
+            except Damaged as error:
+                self._add_failure(row, error)
         if self._measure:
             self._statistics.measure(rows, tensors, buffer, bases)
 
@@ -134,7 +139,17 @@ class _Batch:
             "problems": table("problems", self._problems),
         }
 
-    def _add_large(self, source: Source, row: int) -> None:
+    def add_large(self, source: Source, row: int) -> None:
+        try:
+            self._stream(source, row)
+        except (Damaged, OSError) as error:
+            self._add_failure(row, error)
+
+    def _add_failure(self, row: int, error: Damaged | OSError) -> None:
+        path = self.paths[row]
+        self._problems.append(stray(path) if names.is_resource_fork(path) else lost(path, error, self._timestamps[row]))
+
+    def _stream(self, source: Source, row: int) -> None:
         size, self._modified_ns[row] = source.stamp(self.paths[row])
         self._sizes[row] = size
         with source.open(self.paths[row]) as file:
