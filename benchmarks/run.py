@@ -1,6 +1,7 @@
 """Measures dumpdb against TensorFlow's reader and against reading the files, and prints Markdown tables."""
 
 import argparse
+import compileall
 import json
 import shutil
 import sys
@@ -204,6 +205,8 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
+    # pip compiles what it installs, but not an editable install.
+    compileall.compile_dir(Path(__file__).parent.parent / "dumpdb", quiet=1)
     print(f"Hardware: {hardware()}.")
     print(f"Medians of {options.repeats}; TensorFlow's of {options.tensorflow_repeats}. Peaks sum all processes.")
     with tempfile.TemporaryDirectory(prefix="dumpdb-bench-") as scratch:

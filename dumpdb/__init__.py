@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from dumpdb.errors import (
     BusyError,
+    ClusterError,
     DumpdbError,
     DumpdbWarning,
     IncompleteDumpError,
     InputError,
     NotFoundError,
     QueryError,
+    StorageError,
     StoreError,
     TensorUnavailableError,
 )
@@ -27,6 +29,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Answer",
     "BusyError",
+    "ClusterError",
     "Database",
     "Datum",
     "DumpdbError",
@@ -37,6 +40,7 @@ __all__ = [
     "NotFoundError",
     "QueryError",
     "Row",
+    "StorageError",
     "StoreError",
     "TensorUnavailableError",
     "follow",

@@ -27,6 +27,14 @@ class BusyError(StoreError):
     """Another process holds the database file."""
 
 
+class StorageError(DumpdbError):
+    """A URL is malformed, or its service is out of reach or refuses. This is no fault of one file, so work stops."""
+
+
+class ClusterError(DumpdbError):
+    """The workers cannot be reached, or were lost."""
+
+
 class TensorUnavailableError(DumpdbError):
     """A tensor's values were never recorded, or its file has gone or changed."""
 

@@ -75,6 +75,7 @@ def test_walking_and_reading(copy_of):
     os.mkfifo(root / "pipe")
     source = LocalSource(str(root))
     fast, slow = source.walk(["", "missing"], 10**6), Source.walk(source, ["", "missing"], 10**6)
+    fast.extend(source.walk(fast.directories, 10**6))
     assert (sorted(fast.files), fast.links, fast.failures) == (sorted(slow.files), slow.links, slow.failures)
     assert source.stamps(fast.files) == Source.stamps(source, fast.files)
     (block,), (twin,) = source.read_small(fast.files, 4999), Source.read_small(source, fast.files, 4999)

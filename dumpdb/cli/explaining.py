@@ -84,4 +84,5 @@ def _range(row: Row) -> str:
     if row.min is None:
         return "nothing finite"
     text = f"{row.min:.4g} to {row.min if row.max is None else row.max:.4g}"
-    return text + ", and values that are not finite" * bool(row.has_inf_or_nan) + " (all turns)" * (row.occurrences > 1)
+    text += ", and values that are not finite" if row.has_inf_or_nan else ""
+    return text + (" (all turns)" if row.occurrences > 1 else "")

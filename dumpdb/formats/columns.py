@@ -28,8 +28,11 @@ def from_floats(values: NDArray[np.float64], kind: pa.DataType) -> pa.Array:
 def from_list(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     valid = np.array([value is not None for value in values], bool)
     if kind == pa.string():
-        texts = [(value or "").encode(errors="backslashreplace") for value in values]
-        return pa.Array.from_buffers(kind, len(values), [_bits(valid), _offsets(texts), pa.py_buffer(b"".join(texts))])
+        texts = [value or "" for value in values]
+        if not (joined := "".join(texts)).isascii():
+            texts = [text.encode(errors="backslashreplace") for text in texts]
+        data = pa.py_buffer(joined.encode(errors="backslashreplace"))
+        return pa.Array.from_buffers(kind, len(values), [_bits(valid), _offsets(texts), data])
     if pa.types.is_list(kind):
         lists = [value or () for value in values]
         items = from_list(list(chain.from_iterable(lists)), kind.value_type)

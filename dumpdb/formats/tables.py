@@ -1,5 +1,6 @@
 """The Arrow tables that every format yields. sql/schema.sql says what each column means."""
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ class Layout(NamedTuple):
     has_values: bool
 
     def identity(self) -> int:
-        return xxhash.xxh3_64_intdigest(ascii(tuple(self)).encode()) >> 1
+        return xxhash.xxh3_64_intdigest(json.dumps(self).encode()) >> 1
 
 
 class Run(NamedTuple):
@@ -110,7 +111,7 @@ def table(name: str, rows: Iterable[Sequence[Any]]) -> pa.Table:
 
 def graph_identity(description: object) -> int:
     """53 bits, so that the id survives JSON readers that hold every number as a double."""
-    return xxhash.xxh3_64_intdigest(ascii(description).encode()) >> 11
+    return xxhash.xxh3_64_intdigest(json.dumps(description).encode()) >> 11
 
 
 def graph_tables(graph_id: int, **rows: Iterable[Sequence[Any]]) -> dict[str, pa.Table]:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dumpdb import __version__
-from dumpdb.errors import DumpdbError, InputError, warn
+from dumpdb.errors import ClusterError, InputError, warn
 from dumpdb.indexing.executors import Workers, workers
 
 if TYPE_CHECKING:
@@ -19,10 +19,6 @@ T = TypeVar("T")
 
 _CONNECT_SECONDS = 5
 _RESUME = "What was stored is unharmed: run the command again to go on."
-
-
-class ClusterError(DumpdbError):
-    """The workers cannot be reached, or were lost."""
 
 
 @contextmanager

@@ -6,14 +6,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from dumpdb.errors import TensorUnavailableError
+from dumpdb.errors import StorageError, TensorUnavailableError
 from dumpdb.formats import format_named
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.slices import read_slice
 from dumpdb.formats.statistics import STREAM_BYTES
 from dumpdb.formats.values import StoredTensor, checksum, to_array
 from dumpdb.query.datum import Datum
-from dumpdb.sources import StorageError, recorded_source
+from dumpdb.sources import recorded_source
 from dumpdb.sources.base import Source, Stamp, reason
 
 _ALWAYS_WHOLE_BYTES = 4 << 20

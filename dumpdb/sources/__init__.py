@@ -2,18 +2,13 @@
 
 import re
 
-from dumpdb.errors import DumpdbError
 from dumpdb.sources.base import Source
 from dumpdb.sources.local import LocalSource
 
-__all__ = ["Source", "StorageError", "is_url", "local_path", "open_source", "recorded_source", "shown"]
+__all__ = ["Source", "is_url", "local_path", "open_source", "recorded_source", "shown"]
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
 _FILE_URL = re.compile(r"file://(?:localhost)?(?=/)", re.IGNORECASE)
-
-
-class StorageError(DumpdbError):
-    """A URL is malformed, or its service is out of reach or refuses. This is no fault of one file, so work stops."""
 
 
 def open_source(location: str) -> Source:

@@ -16,8 +16,7 @@ from urllib.parse import parse_qsl, unquote, urlencode
 
 from pyarrow import ArrowException, fs
 
-from dumpdb.errors import InputError
-from dumpdb.sources import StorageError
+from dumpdb.errors import InputError, StorageError
 from dumpdb.sources.base import BLOCK_BYTES, NOT_READ, Block, Listing, Source, Stamp, join, reason
 
 T = TypeVar("T")

@@ -76,6 +76,7 @@ class Writer:
 
     def add(self, part_id: int, tables: Mapping[str, pa.Table]) -> None:
         self._changed.add(part_id)
+        is_first_graph = "nodes" in tables and not self._graphs
         self._add_graphs(tables)
         for name, table in tables.items():
             if name == "layouts":
@@ -88,7 +89,8 @@ class Writer:
                 self._hold(
                     name, table.append_column("part_id", pa.Array.from_buffers(pa.int32(), len(table), [None, ids]))
                 )
-        if self._waiting_rows >= _STAGE_ROWS:
+        # A first large graph is staged at once, while the workers still have files to read.
+        if self._waiting_rows >= _STAGE_ROWS or (self._waiting_rows > 1000 and is_first_graph):
             self._stage()
 
     def finish_part(self, part_id: int, format_name: str, directory: str, name: str, state: str) -> None:

@@ -1,12 +1,15 @@
 """Reads the Event in a tensor file, all but the tensor's elements."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
+from io import BytesIO
 from typing import BinaryIO
 
 from dumpdb.formats.dtypes import STRING
 from dumpdb.formats.problems import Damaged
-from dumpdb.formats.protos import Message, parse
+from dumpdb.formats.protos import message_class, parse
 from dumpdb.formats.values import StoredTensor, describe
 from dumpdb.formats.wire import find_field
 from dumpdb.sources.base import Source
@@ -38,7 +41,24 @@ def read_event(file: BinaryIO, size: int) -> TensorEvent:
         _, start, end = found
     parse("Event", around[0])  # Rejects rubbish after the end of the message.
     value = parse("SummaryValue", around[2])
-    return TensorEvent(_device(value), *_watch(value.node_name), _read_tensor(file, start, end))
+    return TensorEvent(
+        _device(value.metadata.plugin_data.content), *_watch(value.node_name), _read_tensor(file, start, end)
+    )
+
+
+def read_small_event(content: bytes) -> TensorEvent:
+    """The same as `read_event`. For a file laid out as TensorFlow does it, the library alone finds the elements."""
+    with suppress(Damaged, ValueError):
+        (value,) = parse("Event", content).summary.value
+        elements = value.tensor.tensor_content
+        trailer = message_class("SummaryValue")(metadata=value.metadata).ByteSize() if value.HasField("metadata") else 0
+        offset = len(content) - trailer - len(elements)
+        field = message_class("Tensor")(tensor_content=elements).SerializeToString()
+        if elements and content.endswith(field, 0, len(content) - trailer):
+            tensor = describe(value.tensor, offset, len(elements))
+            if tensor.dtype != STRING:
+                return TensorEvent(_device(value.metadata.plugin_data.content), *_watch(value.node_name), tensor)
+    return read_event(BytesIO(content), len(content))
 
 
 def locate(source: Source, path: str, file_offset: int, output_slot: int) -> StoredTensor:
@@ -72,8 +92,8 @@ def _watch(watch_key: str) -> tuple[str, int, str]:
     raise Damaged("is overwritten: its event names no watched tensor")
 
 
-def _device(value: Message) -> str:
-    content = value.metadata.plugin_data.content
+@lru_cache(256)
+def _device(content: bytes) -> str:
     try:
         return str(json.loads(content).get("device", "")) if content else ""
     except (ValueError, AttributeError, RecursionError) as error:

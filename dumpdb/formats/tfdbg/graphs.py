@@ -32,7 +32,7 @@ class Partition:
     nodes: dict[str, Node] = field(default_factory=dict)
     inputs: dict[str, list[Edge]] = field(default_factory=dict)
     digests: dict[str, int] = field(default_factory=dict)  # Of each node's attributes, large constants included.
-    watches: set[Watch] = field(default_factory=set)
+    watches: list[Watch] = field(default_factory=list)
     sends: dict[_Channel, str] = field(default_factory=dict)
     receives: dict[str, _Channel] = field(default_factory=dict)
     duplicates: list[str] = field(default_factory=list)
@@ -80,7 +80,7 @@ def _strip_debugger(graph: Message, device: str) -> Partition:
         if name in copies:
             continue
         if watched := _DEBUG_NODE.fullmatch(name):
-            partition.watches.add(_watch(partition.device, watched[1], int(watched[2]), node))
+            partition.watches.append(_watch(partition.device, watched[1], int(watched[2]), node))
         elif name in partition.nodes:
             partition.duplicates.append(name)
         else:
@@ -162,7 +162,7 @@ def _combine(partitions: Sequence[Partition]) -> Graph:
             edges.append(edge._replace(carried="iteration") if source and "NextIteration" in source.op_type else edge)
         if sender := senders.get(owner.receives.get(name, ())):
             edges.append(Edge(*sender, 0, device, name, 0, "device"))
-    by_key = {watch[:4]: watch for each in reversed(partitions) for watch in sorted(each.watches, key=ascii)}
+    by_key = {watch[:4]: watch for each in reversed(partitions) for watch in each.watches}
     watches = [by_key[key] for key in sorted(by_key)]
-    graph_id = graph_identity([[tuple(row) for row in rows] for rows in (nodes, edges, watches)] + [digests])
+    graph_id = graph_identity([nodes, edges, watches, digests])
     return Graph(graph_id, graph_tables(graph_id, nodes=nodes, edges=edges, watches=watches))

@@ -34,7 +34,11 @@ def plan(part: Part, context: Context) -> Plan:
     while True:
         problems += [unlisted(*failure) for failure in listing.failures]
         pending = context.links.directories(source, listing)
-        found = {path for path in listing.files if names.METADATA_PREFIX in path[-96:] and names.is_metadata(path)}
+        found = {
+            path
+            for path in listing.files
+            if names.METADATA_PREFIX in path.rpartition("/")[2] and names.is_metadata(path)
+        }
         metadata += found
         fresh = yield from _to_read([path for path in listing.files if path not in found], unseen, context)
         for start in range(0, len(fresh), BATCH_FILES):
@@ -51,7 +55,7 @@ def plan(part: Part, context: Context) -> Plan:
     if unseen:
         problems.append(_vanished(unseen))
     if changed or problems or state != context.state:
-        named = names.RUN_DIRECTORY.fullmatch(names.base_name(source.location))
+        named = names.RUN_DIRECTORY.fullmatch(names.base_name(source.full_path("")))
         time = int(named["time"]) if named else None
         yield Read(partial(read_runs, source, metadata, time, device_directories), len(metadata))
         yield Rows({"problems": table("problems", problems)})

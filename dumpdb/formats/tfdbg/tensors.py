@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from io import BytesIO
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from dumpdb.formats.problems import Damaged, Problem, lost, stray
 from dumpdb.formats.statistics import Statistics
 from dumpdb.formats.tables import SCHEMAS, Layout, table
 from dumpdb.formats.tfdbg import names, summaries
-from dumpdb.formats.tfdbg.events import TensorEvent, read_event
+from dumpdb.formats.tfdbg.events import TensorEvent, read_event, read_small_event
 from dumpdb.formats.values import StoredTensor
 from dumpdb.sources.base import NOT_READ, Block, Source
 
@@ -172,7 +171,7 @@ class _Batch:
 
 
 def _parse_small(stem: str, content: bytes) -> _Template:
-    event = read_event(BytesIO(content), len(content))
+    event = read_small_event(content)
     offset, length = event.tensor.offset, event.tensor.length
     if not length or content[0] != _WALL_TIME_TAG:
         return _template(stem, event)

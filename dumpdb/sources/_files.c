@@ -1,0 +1,145 @@
+/* Walks directories and reads many small files without the GIL, so that threads scale. base.py does the same in Python.
+ *
+ * Lists of paths travel as one bytes object, each path ended by a zero byte. Whatever is unusual, such as a link or an
+ * error, is handed back for Python to look at. */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+enum { NOT_READ = -1 };
+enum { START, SIZE, MODIFIED, FACTS };
+
+typedef struct {
+    char *text;
+    size_t length, capacity;
+    int out_of_memory;
+} Paths;
+
+static void append(Paths *paths, const char *text, size_t length) {
+    if (paths->length + length > paths->capacity) {
+        size_t capacity = 2 * (paths->length + length);
+        char *grown = realloc(paths->text, capacity);
+        if (!grown) paths->out_of_memory = 1;
+        if (grown) paths->text = grown, paths->capacity = capacity;
+    }
+    if (paths->out_of_memory || length == 0) return;
+    memcpy(paths->text + paths->length, text, length);
+    paths->length += length;
+}
+
+static void add_path(Paths *paths, const char *directory, const char *name) {
+    append(paths, directory, strlen(directory));
+    if (*directory && *name) append(paths, "/", 1);
+    append(paths, name, strlen(name) + 1);
+}
+
+/* Returns the number of files added, or -1, with nothing added, if the directory is one for Python. */
+static Py_ssize_t scan(int root, const char *directory, Paths *files, Paths *pending) {
+    int descriptor = openat(root, *directory ? directory : ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    DIR *stream = descriptor < 0 ? NULL : fdopendir(descriptor);
+    if (!stream) {
+        if (descriptor >= 0) close(descriptor);
+        return -1;
+    }
+    size_t files_before = files->length, pending_before = pending->length;
+    Py_ssize_t count = 0;
+    struct dirent *entry;
+    while (errno = 0, (entry = readdir(stream)) && (entry->d_type == DT_REG || entry->d_type == DT_DIR)) {
+        if (entry->d_type == DT_REG) {
+            add_path(files, directory, entry->d_name);
+            count++;
+        } else if (strcmp(entry->d_name, ".") && strcmp(entry->d_name, "..")) {
+            add_path(pending, directory, entry->d_name);
+        }
+    }
+    if (entry || errno) files->length = files_before, pending->length = pending_before, count = -1;
+    closedir(stream);
+    return count;
+}
+
+static PyObject *walk(PyObject *module, PyObject *arguments) {
+    int root;
+    const char *given;
+    Py_ssize_t given_length, enough, found = 0;
+    if (!PyArg_ParseTuple(arguments, "iy#n", &root, &given, &given_length, &enough)) return NULL;
+    if (given_length && given[given_length - 1]) return PyErr_Format(PyExc_ValueError, "a path has no end");
+    Paths files = {0}, pending = {0}, unusual = {0}, current = {0};
+    Py_BEGIN_ALLOW_THREADS
+    append(&pending, given, (size_t)given_length);
+    while (pending.length && found < enough && !pending.out_of_memory) {
+        size_t last = pending.length - 1;
+        while (last && pending.text[last - 1]) last--;
+        current.length = 0;
+        append(&current, pending.text + last, pending.length - last);
+        if (current.out_of_memory) break;
+        pending.length = last;
+        Py_ssize_t count = scan(root, current.text, &files, &pending);
+        if (count < 0) add_path(&unusual, current.text, "");
+        found += count < 0 ? 1 : count;
+    }
+    Py_END_ALLOW_THREADS
+    PyObject *result = NULL;
+    if (files.out_of_memory || pending.out_of_memory || unusual.out_of_memory || current.out_of_memory) {
+        PyErr_NoMemory();
+    } else {
+        result = Py_BuildValue(
+            "y#y#y#", files.text ? files.text : "", (Py_ssize_t)files.length, pending.text ? pending.text : "",
+            (Py_ssize_t)pending.length, unusual.text ? unusual.text : "", (Py_ssize_t)unusual.length
+        );
+    }
+    free(files.text), free(pending.text), free(unusual.text), free(current.text);
+    return result;
+}
+
+/* Fills in the facts of one file, and reads it to `into` if it is no larger than `largest`. Returns whether it did. */
+static int read_one(int root, const char *path, Py_ssize_t largest, char *into, int64_t *facts) {
+    struct stat status;
+    int descriptor = largest < 0 ? -1 : openat(root, path, O_RDONLY | O_NONBLOCK | O_CLOEXEC), whole = 0;
+    int failed = largest < 0 ? fstatat(root, path, &status, 0) : descriptor < 0 || fstat(descriptor, &status);
+    facts[SIZE] = NOT_READ, facts[MODIFIED] = 0;
+    if (!failed && S_ISREG(status.st_mode)) {
+        facts[SIZE] = status.st_size;
+        facts[MODIFIED] = (int64_t)((uint64_t)status.st_mtim.tv_sec * 1000000000 + status.st_mtim.tv_nsec);
+        whole = descriptor >= 0 && status.st_size <= largest && read(descriptor, into, (size_t)status.st_size) == status.st_size;
+    }
+    if (descriptor >= 0) close(descriptor);
+    return whole;
+}
+
+/* Goes on until the paths end or the buffer may be too small for the next file. Returns how many it dealt with.
+ * With a negative `largest` it only takes sizes and times. */
+static PyObject *read_small(PyObject *module, PyObject *arguments) {
+    int root;
+    const char *path;
+    Py_ssize_t paths_length, largest, count = 0, used = 0;
+    Py_buffer buffer, table;
+    if (!PyArg_ParseTuple(arguments, "iy#nw*w*", &root, &path, &paths_length, &largest, &buffer, &table)) return NULL;
+    const char *end = path + paths_length;
+    Py_BEGIN_ALLOW_THREADS
+    for (; path < end && count < table.len / (FACTS * 8) && largest <= buffer.len - used; path += strlen(path) + 1) {
+        int64_t *facts = (int64_t *)table.buf + FACTS * count++;
+        int whole = read_one(root, path, largest, (char *)buffer.buf + used, facts);
+        facts[START] = whole ? used : NOT_READ;
+        if (whole) used += facts[SIZE];
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&buffer), PyBuffer_Release(&table);
+    return PyLong_FromSsize_t(count);
+}
+
+static PyMethodDef methods[] = {
+    {"walk", walk, METH_VARARGS, NULL}, {"read_small", read_small, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}
+};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_files", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__files(void) { return PyModule_Create(&definition); }
