@@ -1,6 +1,7 @@
 """Times a command as a whole process, and finds the peak memory of it and its descendants."""
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,7 @@ class Measurement:
 def measure(*command: object) -> Measurement:
     """Sampling sums over processes, and ru_maxrss catches a spike between samples.
 
-    A child's ru_maxrss starts at its parent's, so the caller leaves whatever needs much memory to other processes.
+    A child's ru_maxrss starts at its parent's, so it counts only where it is higher.
     """
     arguments = [str(argument) for argument in command]
     samples = [0]
@@ -52,7 +53,8 @@ def measure(*command: object) -> Measurement:
         output.seek(0)
         errors.seek(0)
         require(process.returncode == 0, f"{' '.join(arguments)} exited with {process.returncode}:\n{errors.read()}")
-        return Measurement(seconds, max(*samples, usage.ru_maxrss * MAXRSS_UNIT), output.read())
+        is_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return Measurement(seconds, max(*samples, usage.ru_maxrss * MAXRSS_UNIT * is_own), output.read())
 
 
 def module(name: str, *arguments: object) -> Measurement:

@@ -27,7 +27,12 @@ if TYPE_CHECKING:
 @click.option("--graphs", metavar="FILE", help="A serialized RunMetadata, for runs that hold no graphs.")
 @click.option("--no-stats", is_flag=True, help="Read no values now; compute statistics when a command needs them.")
 @click.option("--strict", is_flag=True, help="Exit with 1 if anything is lost.")
-@click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="How many workers read.  [default: every core]")
+@click.option(
+    "--jobs",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How many workers read.  [default: one per core, from 8 to 24]",
+)
 @click.option("--scheduler", metavar="ADDRESS", help="Read on the Dask cluster whose scheduler is at this address.")
 @click.option("--follow", is_flag=True, help="Keep indexing as the job writes, until Ctrl-C. ROOT need not exist yet.")
 @click.option("--until", metavar="FILTER", help="With --follow: stop at the first tensor that passes, and print it.")

@@ -15,6 +15,7 @@ enum { CHUNK = 2048, LANES = 16 }; /* A chunk stays in the first-level cache thr
 
 #define INLINE static inline __attribute__((always_inline))
 
+typedef int32_t Bits __attribute__((aligned(1), may_alias)); /* Elements may begin at any byte. */
 typedef float Floats __attribute__((vector_size(16)));
 typedef double Doubles __attribute__((vector_size(32)));
 
@@ -35,10 +36,6 @@ INLINE int32_t ordered(int32_t bits) { return bits ^ ((bits >> 31) & MAGNITUDE);
 
 INLINE void widen(const char *from, int count, int kind, int32_t *to) {
     uint16_t halves[CHUNK];
-    if (kind == FLOAT32) {
-        memcpy(to, from, (size_t)count * 4);
-        return;
-    }
     memcpy(halves, from, (size_t)count * 2);
     for (int i = 0; i < count; i++) to[i] = (int32_t)((uint32_t)halves[i] << 16);
     if (kind == BFLOAT16) return;
@@ -50,8 +47,8 @@ INLINE void widen(const char *from, int count, int kind, int32_t *to) {
     }
 }
 
-/* Adds a chunk to a row, whose STD holds the sum of squared deviations for now. Overwrites the chunk. */
-INLINE void add_chunk(int32_t *bits, int count, double *row) {
+/* Adds a chunk to a row, whose STD holds the sum of squared deviations for now. `spare` may be `bits`. */
+INLINE void add_chunk(const Bits *bits, int count, int32_t *spare, double *row) {
     int32_t zeros = 0, low = INT32_MAX, high = INT32_MIN, finite = count;
     for (int i = 0; i < count; i++) {
         int32_t key = ordered(bits[i]);
@@ -76,13 +73,17 @@ INLINE void add_chunk(int32_t *bits, int count, double *row) {
         row[NAN_COUNT] += nans, row[POS_INF] += positive, row[NEG_INF] += negative;
         finite -= nans + positive + negative;
         if (finite == 0) return;
-        for (int i = 0; i < count; i++) bits[i] = (bits[i] & MAGNITUDE) < INF_BITS ? bits[i] : ordered(low);
+    }
+    if (finite < count || count % LANES) {
+        if (bits != spare) memcpy(spare, bits, (size_t)count * 4);
+        for (int i = 0; i < count; i++) spare[i] = (spare[i] & MAGNITUDE) < INF_BITS ? spare[i] : ordered(low);
+        for (; count % LANES; count++) spare[count] = ordered(low);
+        bits = spare;
     }
 
     /* Distances from the minimum lose nothing to a large mean, and what was replaced by the minimum adds nothing. */
     double least = as_float(ordered(low)), most = as_float(ordered(high));
     Doubles sums[LANES / 4] = {{0}}, squares[LANES / 4] = {{0}};
-    for (; count % LANES; count++) bits[count] = ordered(low);
     for (int i = 0; i < count; i += LANES) {
         for (int group = 0; group < LANES / 4; group++) {
             Floats values;
@@ -110,8 +111,8 @@ INLINE void measure(const char *data, int64_t length, int kind, double *row) {
     row[MIN] = INFINITY, row[MAX] = -INFINITY;
     for (int64_t done = 0, total = length / size; done < total; done += CHUNK) {
         int count = total - done < CHUNK ? (int)(total - done) : CHUNK;
-        widen(data + done * size, count, kind, bits);
-        add_chunk(bits, count, row);
+        if (kind != FLOAT32) widen(data + done * size, count, kind, bits);
+        add_chunk(kind == FLOAT32 ? (const Bits *)(data + done * size) : bits, count, bits, row);
     }
     if (row[FINITE] > 0) {
         row[STD] = sqrt(row[STD] / row[FINITE]);

@@ -18,7 +18,7 @@ COLUMNS = (
     *("initialized", "has_inf_or_nan", "element_count", "nan_count", "pos_inf_count", "neg_inf_count"),
     *("zero_count", "min", "max", "mean", "std", "l2_norm"),
 )
-STREAM_BYTES = 512 << 10  # Each piece is read, hashed and measured while it is still in the core's cache.
+STREAM_BYTES = 4 << 20  # Small enough to stay in the last-level cache, large enough that threads seldom trade the GIL.
 
 Selection = Sequence[int] | NDArray[Any] | int | slice
 

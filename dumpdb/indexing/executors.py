@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 from dumpdb.errors import InputError
 
 T = TypeVar("T")
+_LEAST_THREADS = 8  # Spare threads cost nothing on a warm cache, and overlap the waits on a cold one.
+_MOST_THREADS = 24  # Each holds some 25 MB of buffers.
 
 
 class Workers(NamedTuple):
@@ -27,7 +29,7 @@ class _InProcess(Executor):
 def workers(jobs: int | None, executor: Executor | None) -> Iterator[Workers]:
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs is {jobs}. Give a number from 1, or none to use every core.")
-    count = jobs or _usable_cores()
+    count = jobs or min(max(_usable_cores(), _LEAST_THREADS), _MOST_THREADS)
     if executor is not None:
         yield Workers(executor, 2 * count)
     elif count == 1:
@@ -35,7 +37,7 @@ def workers(jobs: int | None, executor: Executor | None) -> Iterator[Workers]:
     else:
         pool = ThreadPoolExecutor(count, "dumpdb")
         try:
-            yield Workers(pool, 2 * count)
+            yield Workers(pool, count + 2)
         finally:
             pool.shutdown(cancel_futures=True)
 
