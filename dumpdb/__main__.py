@@ -1,21 +1,27 @@
-"""The `dumpdb` command. Start-up is most of a quick command's time, so the process is set up before any import."""
+"""The `dumpdb` command. Starting and ending are most of a quick command's time, so both are trimmed."""
 
+import atexit
 import gc
 import os
 
 
 def main() -> None:
+    quick_status: list[int] = []
+    # Registered first, it runs last. All that it skips is freeing the libraries, a tenth of a second.
+    atexit.register(lambda: os._exit(quick_status[0]) if quick_status else None)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin on the cores that read.
     gc.disable()
-    from dumpdb.cli import cli
+    from dumpdb.cli import cli, filters
 
     gc.freeze()
     gc.set_threshold(200_000)
     gc.enable()
     try:
         cli(prog_name="dumpdb")
-    finally:
-        gc.freeze()  # Spares the collections at exit.
+    except SystemExit as end:
+        if end.code in (0, 1) and not filters.loaded:  # A user's module may have files that are not flushed.
+            quick_status.append(int(end.code))
+        raise
 
 
 if __name__ == "__main__":

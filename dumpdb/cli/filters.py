@@ -10,6 +10,7 @@ from dumpdb.errors import InputError
 from dumpdb.query.datum import Datum
 from dumpdb.query.find import Predicate
 
+loaded: list[str] = []  # The user's modules.
 _REFERENCE = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 
 
@@ -19,6 +20,7 @@ def resolve_filter(text: str) -> str | Predicate:
     if not reference:
         return text
     sys.path.insert(0, os.getcwd())
+    loaded.append(reference[1])
     try:
         function = getattr(importlib.import_module(reference[1]), reference[2])
     except Exception as error:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     "--jobs",
     type=click.IntRange(min=1),
     metavar="N",
-    help="How many workers read.  [default: one per core, from 8 to 24]",
+    help="How many workers read.  [default: for every core]",
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Read on the Dask cluster whose scheduler is at this address.")
 @click.option("--follow", is_flag=True, help="Keep indexing as the job writes, until Ctrl-C. ROOT need not exist yet.")

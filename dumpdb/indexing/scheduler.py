@@ -43,7 +43,7 @@ class Scheduler:
 
     def _fill(self, jobs: Iterator[Job]) -> bool:
         """Prefers the oldest part, so that few are half read at any time. Returns whether anything is running."""
-        while len(self._running) < self._workers.width:
+        while len(self._running) < self._workers.current_width():
             if self._left_over:
                 self._submit(*self._left_over.popleft())
                 continue
