@@ -71,7 +71,8 @@ CREATE TABLE edges (
     dst_node VARCHAR NOT NULL,  -- The consumer.
     dst_index INTEGER,  -- The position among the consumer's inputs, from 0. Control inputs come last.
     kind VARCHAR NOT NULL,  -- data, control, or device for the edge from a _Send to its _Recv.
-    carried VARCHAR  -- iteration if the value comes from a loop's previous turn, run if from an earlier run, else NULL.
+    carried VARCHAR,  -- iteration if the value comes from a loop's previous turn, run if from an earlier run, else NULL.
+    dst_slot INTEGER  -- The one output of the consumer that the value reaches, as at a loop or a call; NULL for all.
 );
 
 -- One row per debug watch.
@@ -80,7 +81,7 @@ CREATE TABLE watches (
     device VARCHAR NOT NULL,
     node_name VARCHAR NOT NULL,
     output_slot INTEGER NOT NULL,  -- Which of the node's outputs, from 0.
-    debug_op VARCHAR NOT NULL,  -- What recorded the tensor, such as DebugIdentity.
+    debug_op VARCHAR NOT NULL,  -- What recorded the tensor: an op such as DebugIdentity, or a mode such as FULL_HEALTH.
     watch_key VARCHAR NOT NULL,  -- node_name:output_slot:debug_op.
     gated_grpc BOOLEAN NOT NULL,  -- Whether a gRPC debug server can switch the watch on and off.
     mute_if_healthy BOOLEAN NOT NULL,  -- Whether healthy tensors were left out of the dump.
@@ -117,11 +118,11 @@ CREATE TABLE stored_tensors (
     series_id INTEGER NOT NULL,
     occurrence INTEGER NOT NULL,  -- Counts, from 0, the dumps of a watch key on one device in a run: a loop's turn.
     timestamp BIGINT NOT NULL,  -- When the tensor was dumped, in microseconds since 1970.
-    collision BIGINT NOT NULL,  -- Orders the dumps of one watch key that share a timestamp.
+    collision BIGINT NOT NULL,  -- Tells apart the tensors that share a file name's timestamp, or a record.
     file_offset BIGINT NOT NULL,  -- Where the tensor's record begins in its file; 0 if it has the file to itself.
     dump_size_bytes BIGINT NOT NULL,  -- The size of the tensor's file or record.
     modified_ns BIGINT,  -- The file's modification time when it was read.
-    checksum UBIGINT,  -- XXH3-64 of the stored values or summary.
+    checksum UBIGINT,  -- XXH3-64 of the stored values or summary; NULL if there is nothing to load.
     measured BOOLEAN NOT NULL,  -- Whether the statistics have been computed; false after ingest --no-stats.
     initialized BOOLEAN,  -- False for a variable that had no value yet.
     has_inf_or_nan BOOLEAN,  -- Whether the tensor is bad; NULL if the dump cannot tell.
@@ -147,4 +148,29 @@ CREATE TABLE stored_problems (
     severity VARCHAR NOT NULL,  -- note if nothing is lost, loss if an answer may miss something.
     kind VARCHAR NOT NULL,  -- The kind of problem, such as torn_file or stray_file.
     message VARCHAR NOT NULL  -- What is wrong and what to do about it.
+);
+
+-- Internal: the source files that a part's stacks name.
+CREATE TABLE stored_source_files (
+    part_id INTEGER NOT NULL,
+    file_path VARCHAR,  -- The file's path where the program ran; NULL if the dump has lost it.
+    ownership INTEGER NOT NULL,  -- 2 for the user's code, 1 for a library, 0 for TensorFlow, Keras and Python.
+    lines VARCHAR[] NOT NULL  -- The file's text, line by line; empty if the file was never on disk.
+);
+
+-- Internal: the distinct stack frames of a part.
+CREATE TABLE stored_frames (
+    part_id INTEGER NOT NULL,
+    frame_id INTEGER NOT NULL,  -- Identifies the frame within its part.
+    file_path VARCHAR,
+    line INTEGER,  -- The line's number, from 1.
+    function VARCHAR  -- The name of the Python function.
+);
+
+-- Internal: the stack that made each node.
+CREATE TABLE stored_stacks (
+    part_id INTEGER NOT NULL,
+    graph_id BIGINT NOT NULL,
+    node_name VARCHAR NOT NULL,
+    frame_ids INTEGER[] NOT NULL  -- The frames, outermost first.
 );

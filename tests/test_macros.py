@@ -18,7 +18,7 @@ def database(*graphs):
         connection.execute(
             r"""INSERT INTO edges
             SELECT $1, e[2], e[1], 0, e[5], e[4], 0,
-                CASE WHEN e[3] = '^' THEN 'control' WHEN e[2] = e[5] THEN 'data' ELSE 'device' END, NULL
+                CASE WHEN e[3] = '^' THEN 'control' WHEN e[2] = e[5] THEN 'data' ELSE 'device' END, NULL, NULL
             FROM (SELECT regexp_extract(unnest(string_split($2, ' ')), '(\w+)@?(\d*)([>^])(\w+)@?(\d*)',
                 ['a', 'b', 'c', 'd', 'e']) AS s), (SELECT [s.a, s.b, s.c, s.d, s.e] AS e)""",
             [number, edges],

@@ -47,6 +47,8 @@ def why(tensor: str | None, check: bool, db: Database, output_format: str, dump:
 def _story(found: "Explanation") -> list[str]:
     verdict = found[0]
     lines = [found.headline]
+    if verdict.source_file:
+        lines.append(f"  {verdict.source_file}:{verdict.source_line}  {verdict.source_text or ''}".rstrip())
     if verdict.caveat:
         lines.append(verdict.caveat)
     if verdict.nan_node:

@@ -47,13 +47,15 @@ def table_of_rows(schema: pa.Schema, rows: Iterable[Sequence[Any]]) -> pa.Table:
 
 
 def table_of_columns(schema: pa.Schema, columns: Mapping[str, NDArray[Any]]) -> pa.Table:
-    """A column that is not given is all NULL, and so is each NaN of a float column."""
+    """A column that is not given is all NULL, and so is each NaN of a float column and each 0 of a hash."""
     length = len(next(iter(columns.values())))
 
     def build(field: pa.Field) -> pa.Array:
         if field.name not in columns:
             return pa.nulls(length, field.type)
         values = columns[field.name]
+        if field.type == pa.uint64():
+            return from_numpy(values, field.type, values != 0)
         return from_floats(values, field.type) if values.dtype.kind == "f" else from_numpy(values, field.type)
 
     return pa.Table.from_arrays([build(field) for field in schema], schema=schema)

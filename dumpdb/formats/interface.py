@@ -85,5 +85,5 @@ class Format(Protocol):
     def plan(self, part: Part, context: Context) -> Plan:
         """The steps that read what is new in a part."""
 
-    def locate(self, source: Source, path: str, file_offset: int, output_slot: int) -> StoredTensor:
-        """Finds one tensor again. Raises OSError or Damaged."""
+    def locate(self, source: Source, path: str, file_offset: int, entry: int) -> StoredTensor:
+        """Finds one tensor again; `entry` is its row's `collision`. Raises OSError or Damaged."""

@@ -3,6 +3,8 @@
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -60,6 +62,17 @@ class Statistics:
                 self.set_moments(selected, moments.of_spans(buffer, starts, lengths, dtype))
             else:
                 self._set_not_numbers(selected, dtype)
+
+    def measure_inline(self, rows: Sequence[int], tensors: Sequence[StoredTensor]) -> None:
+        """For many tensors that each hold their own elements. Also sets what their descriptions tell."""
+        bases = [0, *accumulate(len(tensor.inline) for tensor in tensors)][:-1]
+        spans = [replace(tensor, length=len(tensor.inline)) for tensor in tensors]
+        self.measure(rows, spans, b"".join(tensor.inline for tensor in tensors), bases)
+        self.set_described(rows, tensors)
+
+    def set_described(self, rows: Selection, tensors: Sequence[StoredTensor]) -> None:
+        counts = [tensor.element_count for tensor in tensors]
+        self.set(rows, initialized=[tensor.initialized for tensor in tensors], element_count=counts)
 
     def measure_file(self, row: int, tensor: StoredTensor, file: BinaryIO) -> None:
         """For a tensor of any size, in constant memory."""

@@ -49,7 +49,7 @@ class Run(NamedTuple):
 class Node(NamedTuple):
     device: str
     node_name: str
-    op_type: str
+    op_type: str | None
     attributes: str
     role: str | None = None
 
@@ -63,6 +63,7 @@ class Edge(NamedTuple):
     dst_index: int | None
     kind: str
     carried: str | None = None
+    dst_slot: int | None = None
 
 
 class Watch(NamedTuple):
@@ -96,11 +97,14 @@ SCHEMAS = {
         Run._fields, _LONG, _LONG, _FLAG, _LONG, _TEXTS, _TEXTS, _TEXTS, _TEXT, _LONG, _LONG, _TEXT, _TEXT, _TEXTS
     ),
     "nodes": _schema(("graph_id", *Node._fields), _LONG, _TEXT, _TEXT, _TEXT, _TEXT, _TEXT),
-    "edges": _schema(("graph_id", *Edge._fields), _LONG, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _INT, _TEXT, _TEXT),
+    "edges": _schema(("graph_id", *Edge._fields), _LONG, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _INT),
     "watches": _schema(
         ("graph_id", *Watch._fields), _LONG, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _FLAG, _FLAG, _DOUBLE, _DOUBLE
     ),
     "problems": _schema(("path", "severity", "kind", "message", "timestamp"), _TEXT, _TEXT, _TEXT, _TEXT, _LONG),
+    "source_files": _schema(("file_path", "ownership", "lines"), _TEXT, _INT, _TEXTS),
+    "frames": _schema(("frame_id", "file_path", "line", "function"), _INT, _TEXT, _INT, _TEXT),
+    "stacks": _schema(("graph_id", "node_name", "frame_ids"), _LONG, _TEXT, pa.list_(_INT)),
     "withdrawn": _schema(("path",), _TEXT),  # Files whose rows no longer hold.
 }
 

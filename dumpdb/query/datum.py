@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from dumpdb.formats.advice import what_records_more
 from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Session
 from dumpdb.sources import shown
@@ -40,10 +41,16 @@ class Datum(Row):
     def file_path(self) -> str:
         return f"{shown(self.root)}/{self.path}"
 
+    @property
+    def can_load(self) -> bool:
+        """Whether the dump holds the values, or a summary that is itself a tensor."""
+        return bool(self.has_values or self.checksum is not None)
+
     def why_no_values(self) -> str | None:
         """None if the dump holds the tensor's own values."""
         if not self.has_values:
-            return f"{self.debug_op} recorded a summary of the tensor, and not its values."
+            kept = "a summary of the tensor, and not its values" if self.can_load else "no values"
+            return f"{self.debug_op} recorded {kept}; {what_records_more(self.debug_op)}"
         if self.initialized is False:
             return "The tensor is uninitialized: it has no values."
         if self.dtype in ("resource", "variant"):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dumpdb.errors import InputError, NotFoundError
+from dumpdb.formats.advice import what_records_more
 from dumpdb.query.datum import TIME_ORDER, Datum, select_data
 from dumpdb.query.rows import Answer
 from dumpdb.query.session import Scope, Session, matching
@@ -21,6 +22,7 @@ SORT_KEYS = {
     "tensor_name": ("tensor_name",),
 }
 _LOADABLE = "initialized IS NOT false AND coalesce(dtype NOT IN ('resource', 'variant'), true) OR NOT has_values"
+_NOTHING_STORED = "NOT has_values AND checksum IS NULL"
 # Elsewhere a NULL is a fact, such as the maximum of a tensor that has no finite element.
 _PARTLY_KNOWN = "NOT has_values OR has_inf_or_nan IS NULL OR op_type IS NULL OR dtype LIKE 'complex%'"
 
@@ -54,7 +56,14 @@ def select(session: Session, selection: Selection) -> Answer[Datum]:
         tests.append(_condition(session, selection.filter))
     test = f"({' AND '.join(tests) or 'true'})"
     if callable(selection.filter):
-        found = select_data(session, f"{narrowed} AND {test} AND ({_LOADABLE})", parameters, order)
+        found = select_data(
+            session, f"{narrowed} AND {test} AND ({_LOADABLE}) AND NOT ({_NOTHING_STORED})", parameters, order
+        )
+        skipped = f"SELECT DISTINCT debug_op FROM located_data() data WHERE {narrowed} AND {test} AND {_NOTHING_STORED}"
+        gaps += [
+            f"The filter was not asked about tensors that {mode} has no values of; {what_records_more(mode)}"
+            for mode in sorted(session.column(skipped, **parameters))
+        ]
     else:
         found = select_data(session, f"{narrowed} AND {test}", parameters, order, selection.first_n)
     if tests:
@@ -156,6 +165,7 @@ def _unknown(session: Session, narrowed: str, test: str, parameters: dict[str, A
         **parameters,
     )
     return [
-        f"The dump does not tell whether {counted(row.count, 'tensor')} ({row.kind}) would pass {shown}."
+        f"The dump does not tell whether {counted(row.count, 'tensor')} ({row.kind}) would pass {shown}"
+        + (f"; {advice}" if (advice := what_records_more(row.kind)) else ".")
         for row in groups
     ]

@@ -22,6 +22,8 @@ _verified: set[tuple[str, str, int, int, Stamp]] = set()  # Large tensors of cop
 
 
 def load(datum: Datum, index: Any = ...) -> NDArray[Any]:
+    if not datum.can_load:
+        raise TensorUnavailableError(f"{datum.tensor_name} cannot be loaded. {datum.why_no_values()}")
     source = recorded_source(datum.root)
     try:
         tensor = locate(source, datum)
@@ -53,7 +55,7 @@ def load(datum: Datum, index: Any = ...) -> NDArray[Any]:
 
 
 def locate(source: Source, datum: Datum) -> StoredTensor:
-    tensor = format_named(datum.format).locate(source, datum.path, datum.file_offset, datum.output_slot)
+    tensor = format_named(datum.format).locate(source, datum.path, datum.file_offset, datum.collision)
     if datum.has_values and (tensor.dtype.name, list(tensor.shape)) != (datum.dtype, datum.shape):
         raise _changed(datum)
     if not datum.measured and source.stamp(datum.path).modified_ns != datum.modified_ns:

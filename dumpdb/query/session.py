@@ -69,7 +69,9 @@ class Session:
         """A sentence for each dump that is incomplete within the scope."""
         losses = self.rows(
             """
-            SELECT dump, count(*) AS count, string_agg(DISTINCT kind, ', ' ORDER BY kind) AS kinds FROM problems
+            SELECT dump, count(*) AS count, string_agg(DISTINCT kind, ', ' ORDER BY kind) AS kinds,
+                string_agg(DISTINCT message, ' ') FILTER (kind IN ('circular_buffer', 'buffer_not_written')) AS advice
+            FROM problems
             WHERE severity = 'loss' AND ($dump IS NULL OR dump = $dump) AND coalesce(run = $run, true)
             GROUP BY dump ORDER BY dump
             """,
@@ -77,7 +79,7 @@ class Session:
         )
         return [
             f"Dump '{row.dump}' is incomplete ({counted(row.count, 'loss', 'losses')}: {row.kinds}), "
-            "so this answer may miss something. The table problems has the details."
+            f"so this answer may miss something. {row.advice or 'The table problems has the details.'}"
             for row in losses
         ]
 

@@ -35,7 +35,7 @@ class TensorView:
 def view(datum: Datum, index: Any, ranges: list[Range]) -> TensorView:
     found = TensorView(datum, index is not ..., remark=datum.why_no_values())
     found.statistics = {name: datum.get(name) for name in STATISTICS}
-    if datum.has_values and found.remark:
+    if (datum.has_values and found.remark) or not datum.can_load:
         return found
     try:
         found.values = values = datum.get_tensor(index)

@@ -7,7 +7,7 @@ import duckdb
 
 from dumpdb.resources import data_dir
 
-_LIBRARY = ("views", "macros/find", "macros/graph", "macros/gradients")
+_LIBRARY = ("views", "macros/find", "macros/graph", "macros/gradients", "macros/source")
 _DEFINITION = re.compile(r"((?:^--.*\n)+)CREATE (?:OR REPLACE )?(TABLE|VIEW|MACRO) ([^ (]+)((?s:.*?));$", re.MULTILINE)
 _COLUMN_COMMENT = re.compile(r"^    (?:.* AS |\w+\.)?(\w+)\b.*?  -- (.*)$", re.MULTILINE)
 

@@ -42,7 +42,7 @@ class Writer:
         self._changed: set[int] = set()
         self._finished: list[tuple[int, str, str, str, str, str]] = []
         self._given_graph_id: int | None = None
-        self._reopens = False
+        self._reopens = self._has_code = False
         self._parts = self._known_parts()
         (self._last_part_id,) = connection.execute("SELECT coalesce(max(part_id), 0) FROM stored_parts").fetchall()[0]
         self._first_new_part_id = self._last_part_id + 1
@@ -76,6 +76,7 @@ class Writer:
 
     def add(self, part_id: int, tables: Mapping[str, pa.Table]) -> None:
         self._changed.add(part_id)
+        self._has_code |= "frames" in tables
         is_first_graph = "nodes" in tables and not self._graphs
         self._add_graphs(tables)
         for name, table in tables.items():
@@ -150,6 +151,8 @@ class Writer:
                 execute(script("ingest/2_reopen"))
             execute(script("ingest/3_place"))
             execute(script("ingest/4_problems"))
+            if self._has_code:
+                execute(script("ingest/code"))
         if last and (self._reopens or self._given_graph_id is not None):
             execute(script("ingest/prune"))
         self._connection.commit()

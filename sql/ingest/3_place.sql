@@ -35,7 +35,7 @@ GROUP BY u.layout_id, u.graph_id;
 
 CREATE OR REPLACE TEMP TABLE new_series AS
 SELECT
-    s.*, l.node_name, l.output_slot, l.debug_op,
+    s.*, l.node_name, l.output_slot, l.debug_op, l.stamped,
     w.lower_bound, w.upper_bound, w.mute_if_healthy,
     dense_rank() OVER (ORDER BY s.device, l.node_name, l.output_slot, l.debug_op)::INTEGER AS key_id
 FROM stored_series s

@@ -27,8 +27,9 @@ strangers AS (
         (s.graph_id, s.node_name) IN (SELECT (graph_id, node_name) FROM nodes) AND s.device = '' AS on_several
     FROM firsts f JOIN numbered s ON s.series_id = f.tensor_id
     WHERE s.graph_id IS NOT NULL AND (s.op_type IS NULL OR s.device = '')
+        AND (s.graph_id, s.device, s.node_name) NOT IN (SELECT (graph_id, device, node_name) FROM nodes)
 ),
--- A consumer waits for the dumps of its inputs, except at a Merge and after Enter and NextIteration.
+-- Where each tensor has a file, a consumer waits for those of its inputs, except at a Merge and after Enter and NextIteration.
 waits AS (
     SELECT DISTINCT src.tensor_id AS src_id, dst.tensor_id AS dst_id, src.node_name AS src_node, src.output_slot,
         dst.node_name AS dst_node
@@ -36,14 +37,16 @@ waits AS (
     JOIN numbered src ON src.graph_id = e.graph_id AND src.device = e.src_device AND src.node_name = e.src_node
         AND src.output_slot = e.src_slot
     JOIN numbered dst ON dst.graph_id = e.graph_id AND dst.device = e.dst_device AND dst.node_name = e.dst_node
-    WHERE e.kind = 'data' AND NOT src.mute_if_healthy AND dst.op_type NOT IN ('Merge', 'RefMerge')
+    WHERE e.kind = 'data' AND src.stamped AND NOT src.mute_if_healthy AND dst.op_type NOT IN ('Merge', 'RefMerge')
         AND src.op_type NOT IN ('Enter', 'RefEnter', 'NextIteration', 'RefNextIteration')
 ),
 findings(run_id, severity, kind, message) AS (
     SELECT run_id, 'loss', 'empty_run', 'The run dumped no tensors, so nothing is known of it. Check that it watched '
         || 'nodes that graph optimisation does not fold away.'
     FROM checked
-    WHERE tensor_count = 0 AND NOT EXISTS (
+    WHERE tensor_count = 0
+        AND part_id NOT IN (SELECT part_id FROM staged_problems WHERE kind = 'buffer_not_written')
+        AND NOT EXISTS (
         SELECT 1 FROM watches w WHERE w.graph_id = checked.graph_id HAVING bool_and(w.mute_if_healthy)
     )
     UNION ALL

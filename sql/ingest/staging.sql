@@ -8,6 +8,10 @@ CREATE OR REPLACE TEMP TABLE staged_nodes AS FROM nodes LIMIT 0;
 CREATE OR REPLACE TEMP TABLE staged_edges AS FROM edges LIMIT 0;
 CREATE OR REPLACE TEMP TABLE staged_watches AS FROM watches LIMIT 0;
 
+CREATE OR REPLACE TEMP TABLE staged_source_files AS FROM stored_source_files LIMIT 0;
+CREATE OR REPLACE TEMP TABLE staged_frames AS FROM stored_frames LIMIT 0;
+CREATE OR REPLACE TEMP TABLE staged_stacks AS FROM stored_stacks LIMIT 0;
+
 CREATE OR REPLACE TEMP TABLE staged_runs AS
 SELECT * EXCLUDE (run_id, dump, run, since, until, t0, tensor_count, unmeasured_count) FROM stored_runs LIMIT 0;
 

@@ -23,6 +23,7 @@ FROM handle_holders((SELECT list(DISTINCT graph_id) FROM why_nodes));
 CREATE OR REPLACE TEMP TABLE why_links AS
 WITH flows AS (
     SELECT e.graph_id, e.dst_device, e.dst_node, e.dst_index, e.src_device, e.src_node, e.src_slot, e.carried,
+        e.dst_slot,
         n.op_type AS src_op, n.role AS src_role
     FROM edges e
     LEFT JOIN why_nodes n ON n.graph_id = e.graph_id AND n.device = e.src_device AND n.node_name = e.src_node

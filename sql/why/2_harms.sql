@@ -23,7 +23,9 @@ seen AS (
 links AS MATERIALIZED (
     SELECT l.*, coalesce(
             regexp_full_match(l.src_op, '(Ref)?(Enter|NextIteration)|_(Host)?Send')
-            OR ends_with(l.src_op, 'Recv') AND l.src_role IS NULL AND s.node_name IS NULL,
+            OR s.node_name IS NULL AND coalesce(l.src_role, '') NOT IN ('feed', 'unlinked') AND (
+                l.src_op IS NULL OR regexp_full_match(l.src_op, '.*Recv|IdentityN?|Placeholder|(Stateless)?(While|If|Case)')
+            ),
             false
         ) AS is_relay,
         s.node_name IS NOT NULL AND NOT is_relay OR l.carried IS NOT DISTINCT FROM 'run' AS is_seen
@@ -34,21 +36,23 @@ links AS MATERIALIZED (
 targets AS (
     SELECT graph_id, device, node_name FROM why_series WHERE ever_bad
     UNION SELECT graph_id, device, node_name FROM why_writers
-    UNION SELECT graph_id, device, node_name FROM why_nodes WHERE role = 'fetch'
+    UNION SELECT graph_id, device, node_name FROM why_nodes WHERE role IN ('fetch', 'result')
 ),
 walk AS (
-    SELECT l.graph_id, l.dst_device, l.dst_node, l.dst_index, l.src_device, l.src_node, l.src_slot, l.src_op, l.src_role,
+    SELECT l.graph_id, l.dst_device, l.dst_node, l.dst_index, l.dst_slot,
+        l.src_device, l.src_node, l.src_slot, l.src_op, l.src_role,
         l.carried, l.stored AND NOT l.is_seen OR l.dst_index IS NULL AS stored, l.is_seen,
         if(l.is_seen OR l.is_relay, NULL, l.src_node) AS unseen
     FROM links l SEMI JOIN targets t ON t.graph_id = l.graph_id AND t.device = l.dst_device AND t.node_name = l.dst_node
     UNION
-    SELECT w.graph_id, w.dst_device, w.dst_node, w.dst_index, l.src_device, l.src_node, l.src_slot, l.src_op, l.src_role,
+    SELECT w.graph_id, w.dst_device, w.dst_node, w.dst_index, w.dst_slot,
+        l.src_device, l.src_node, l.src_slot, l.src_op, l.src_role,
         greatest(w.carried, l.carried), w.stored OR l.stored AND NOT l.is_seen OR l.dst_index IS NULL, l.is_seen,
         coalesce(w.unseen, if(l.is_seen OR l.is_relay, NULL, l.src_node))
     FROM walk w JOIN links l ON l.graph_id = w.graph_id AND l.dst_device = w.src_device AND l.dst_node = w.src_node
-    WHERE NOT w.is_seen AND NOT drops_bad_values(w.src_op)
+    WHERE NOT w.is_seen AND NOT drops_bad_values(w.src_op) AND coalesce(l.dst_slot = w.src_slot, true)
 )
-FROM walk WHERE is_seen OR src_node = unseen AND NOT drops_bad_values(src_op) OR src_role = 'unlinked' OR src_op IS NULL;
+FROM walk WHERE is_seen OR src_node = unseen AND NOT drops_bad_values(src_op) OR src_role = 'unlinked';
 
 CREATE OR REPLACE TEMP TABLE why_sinks AS
 WITH
@@ -56,10 +60,13 @@ takers AS (
     SELECT graph_id, device, node_name, 'fetch' AS harm_kind, NULL AS harm_op, NULL AS holder, 0 AS first_input
     FROM why_nodes WHERE role = 'fetch'
     UNION ALL
+    SELECT graph_id, device, node_name, 'result', NULL, NULL, 0
+    FROM why_nodes ANTI JOIN watches USING (graph_id, device, node_name) WHERE role = 'result' AND NOT drops_bad_values(op_type)
+    UNION ALL
     SELECT graph_id, device, node_name, 'variable', op_type, holder, 1 FROM why_writers
 ),
 suspects AS (FROM why_series WHERE ever_bad)
-SELECT s.series_id, t.harm_kind, if(t.harm_kind = 'fetch', coalesce(f.unseen, f.src_node), t.node_name) AS harm_node,
+SELECT s.series_id, t.harm_kind, if(t.harm_op IS NULL, coalesce(f.unseen, f.src_node), t.node_name) AS harm_node,
     t.harm_op, t.holder, f.unseen
 FROM takers t
 JOIN why_feeds f ON f.graph_id = t.graph_id AND f.dst_device = t.device AND f.dst_node = t.node_name

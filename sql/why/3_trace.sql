@@ -47,7 +47,7 @@ counted AS (
     FROM why_tensors d
     JOIN feeds f ON f.graph_id = d.graph_id AND f.dst_device = d.device AND f.dst_node = d.node_name
     JOIN sources s ON s.device = f.src_device AND s.node_name = f.src_node AND s.output_slot = f.src_slot
-    WHERE d.bad
+    WHERE d.bad AND coalesce(f.dst_slot = d.output_slot, true)
 )
 SELECT c.dst_id, c.dst_index, c.unseen,
     CASE
@@ -80,15 +80,24 @@ accounting AS (
         AND coalesce(dst_nan OR src_pos_inf OR src_neg_inf, true)
         AND coalesce(op_type NOT IN ('Exp', 'Expm1', 'Softplus') OR unseen IS NOT NULL OR src_nan OR src_pos_inf, true)
 ),
--- Where the dump leaves no link, the last bad value before is the best guess.
+-- Where the dump leaves no link, the guesses are the bad values with no known use, and the last one that is no mask.
+guessable AS (
+    SELECT *, (graph_id, node_name) NOT IN (SELECT (graph_id, src_node) FROM why_links) AS is_unused,
+        max(id) FILTER (coalesce(has_nan OR has_pos_inf, true))
+            OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS previous_id
+    FROM why_tensors WHERE bad
+),
+cut_off AS (
+    FROM guessable
+    WHERE id NOT IN (SELECT dst_id FROM accounting) AND (graph_id, device, node_name) IN (
+        SELECT (graph_id, dst_device, dst_node) FROM why_feeds WHERE NOT is_seen AND src_role = 'unlinked'
+        UNION ALL SELECT (graph_id, device, node_name) FROM why_nodes WHERE role = 'unlinked'
+    )
+),
 unlinked AS (
-    SELECT id, previous_id FROM (SELECT *, lag(id) OVER (ORDER BY id) AS previous_id FROM why_tensors WHERE bad) d
-    WHERE previous_id IS NOT NULL AND id NOT IN (SELECT dst_id FROM accounting)
-        AND (graph_id, device, node_name) IN (
-            SELECT (graph_id, dst_device, dst_node) FROM why_feeds
-            WHERE NOT is_seen AND (src_role = 'unlinked' OR src_op IS NULL)
-            UNION ALL SELECT (graph_id, device, node_name) FROM why_nodes WHERE role = 'unlinked'
-        )
+    SELECT id, previous_id FROM cut_off WHERE previous_id IS NOT NULL
+    UNION
+    SELECT c.id, max(g.id) FROM cut_off c JOIN guessable g ON g.is_unused AND g.id < c.id GROUP BY c.id, g.tensor_id
 )
 SELECT dst_id, src_id, unseen, if(certain, NULL, 'turn') AS doubt,
     coalesce(src_nan OR NOT dst_nan OR NOT bool_or(src_nan) OVER (PARTITION BY dst_id), true) AS decisive
@@ -97,13 +106,14 @@ UNION ALL
 SELECT id, previous_id, NULL, 'order', true FROM unlinked;
 
 CREATE OR REPLACE TEMP TABLE why_traced AS
-WITH RECURSIVE traced(id, decisive) AS (
-    SELECT t.id, true FROM why_tensors t SEMI JOIN why_starts USING (device, node_name, output_slot, occurrence)
+WITH RECURSIVE traced(id, decisive, reaches_user) AS (
+    SELECT t.id, true, s.harm_kind IN ('fetch', 'result')
+    FROM why_tensors t JOIN why_starts s USING (device, node_name, output_slot, occurrence)
     WHERE t.bad
     UNION
-    SELECT f.src_id, t.decisive AND f.decisive FROM traced t JOIN why_flow f ON f.dst_id = t.id
+    SELECT f.src_id, t.decisive AND f.decisive, t.reaches_user FROM traced t JOIN why_flow f ON f.dst_id = t.id
 )
-SELECT id, bool_or(decisive) AS decisive FROM traced GROUP BY id;
+SELECT id, bool_or(decisive) AS decisive, bool_or(reaches_user) AS reaches_user FROM traced GROUP BY id;
 
 -- Origins, the likeliest cause first.
 CREATE OR REPLACE TEMP TABLE why_origins AS
@@ -154,6 +164,7 @@ origins AS (
 SELECT *, row_number() OVER (
     ORDER BY by_design, as_usual, NOT decisive,
         regexp_matches(node_name, '(^|/)(gradients|gradient_tape)(_[0-9]+)?/'),
+        reaches_user IS NOT true,
         coalesce(NOT has_nan AND NOT has_pos_inf, false),  -- Masks hold nothing but -Inf.
         id
 ) AS rank

@@ -61,7 +61,7 @@ def read_small_event(content: bytes) -> TensorEvent:
     return read_event(BytesIO(content), len(content))
 
 
-def locate(source: Source, path: str, file_offset: int, output_slot: int) -> StoredTensor:
+def locate(source: Source, path: str, file_offset: int, entry: int) -> StoredTensor:
     with source.open(path) as file:
         return read_event(file, source.stamp(path).size).tensor
 

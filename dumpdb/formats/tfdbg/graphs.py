@@ -159,7 +159,9 @@ def _combine(partitions: Sequence[Partition]) -> Graph:
         digests.append(owner.digests[name])
         for edge in owner.inputs[name]:
             source = owner.nodes.get(edge.src_node)
-            edges.append(edge._replace(carried="iteration") if source and "NextIteration" in source.op_type else edge)
+            edges.append(
+                edge._replace(carried="iteration") if source and "NextIteration" in (source.op_type or "") else edge
+            )
         if sender := senders.get(owner.receives.get(name, ())):
             edges.append(Edge(*sender, 0, device, name, 0, "device"))
     by_key = {watch[:4]: watch for each in reversed(partitions) for watch in each.watches}

@@ -35,7 +35,7 @@ def fed_name(node_name: str) -> str:
 def likely_cause(origin: Row, role: str | None, inputs: Mapping[int, Row], saw_all: bool) -> str:
     """`inputs` are those that the dump shows, by position."""
     op = origin.op_type or "An op of unknown type"
-    if role == "feed" or op == "Placeholder":
+    if role == "feed" or (op == "Placeholder" and role is None):
         return f"{fed_name(origin.node_name)} was fed in already bad"
     if op in ("Const", "HostConst"):
         return "A constant that is infinite by design" if origin.by_design else "A constant that holds NaN"
@@ -62,6 +62,8 @@ def _from_infinity(op: str, infinite: Row) -> str:
 
 def _from_finite(op: str, origin: Row, inputs: Mapping[int, Row]) -> str | None:
     first = inputs.get(0)
+    if op == "Log" and origin.has_nan is False and (first is None or first.min is None):
+        return "Log of an input that holds 0"
     if op in _DIVISOR and (divisor := inputs.get(_DIVISOR[op])):
         if divisor.zero_count:
             if op == "SqrtGrad":
@@ -76,6 +78,8 @@ def _from_finite(op: str, origin: Row, inputs: Mapping[int, Row]) -> str | None:
     if op == "Cast" and (largest := _LARGEST.get(origin.dtype)):
         return f"Cast to {origin.dtype} of values above {largest:g}" + _up_to(_magnitude(first))
     if first.min is None:
+        if op in ("Log", "Sqrt", "Rsqrt") and origin.has_nan and not first.bad:
+            return f"{op} of a negative input"
         return f"{op} of an input that holds 0" if op in _NEEDS_POSITIVE and first.zero_count else None
     if op in _NEEDS_POSITIVE:
         return f"{op} of an input whose minimum is {first.min + 0:.4g}"

@@ -23,6 +23,9 @@ class Origin(NamedTuple):
     device: str = ""
     output_slot: int | None = None
     occurrence: int | None = None
+    source_file: str | None = None
+    source_line: int | None = None
+    source_text: str | None = None
 
 
 class Step(NamedTuple):

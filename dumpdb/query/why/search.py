@@ -127,12 +127,35 @@ def _from_starts(tracer: Tracer, starts: list[Start]) -> Explanation:
     else:
         caveat = f"The search stopped after going back {_MOST_STEPS_BACK} times. Start earlier with --run."
         lead.verdict = origins[0]._replace(caveat=caveat)
-    verdict = origins[0] = lead.verdict or origins[0]
+    verdict = origins[0] = _warned_of_buffer(tracer, lead.verdict or origins[0])
     if verdict.node_name != path[0].node_name:
         path.insert(0, Step(verdict.run, verdict.node_name, None, None, verdict.op_type, verdict.device, None))
-    explanation = Explanation(origins + later, _headline(verdict, tensor.dumps > 1), path)
+    explanation = Explanation(_with_sources(tracer, origins + later), _headline(verdict, tensor.dumps > 1), path)
     explanation.growth = _growth(tracer.session, verdict)
     return explanation
+
+
+def _warned_of_buffer(tracer: Tracer, verdict: Origin) -> Origin:
+    query = "SELECT message FROM problems WHERE dump = $dump AND kind = 'circular_buffer'"
+    dropped = tracer.session.value(query, dump=tracer.dump)
+    return verdict._replace(caveat=" ".join(filter(None, (dropped, verdict.caveat))) or None)
+
+
+def _with_sources(tracer: Tracer, origins: list[Origin]) -> list[Origin]:
+    if not tracer.session.value("SELECT count(*) FROM stored_stacks"):
+        return origins
+    rows = tracer.session.rows(
+        """
+        SELECT r.run, s.node_name, s.source_file, s.source_line, s.source_text
+        FROM node_sources s JOIN why_runs r USING (graph_id)
+        WHERE s.dump = $dump AND list_contains($runs, r.run) AND list_contains($nodes, s.node_name)
+        """,
+        dump=tracer.dump,
+        runs=list({origin.run for origin in origins}),
+        nodes=[origin.node_name for origin in origins],
+    )
+    sources = {(row.run, row.node_name): dict(row) for row in rows}
+    return [origin._replace(**sources.get(origin[:2], {})) for origin in origins]
 
 
 def _by_time(session: Session, scope: Scope, runs: list[int]) -> Explanation:

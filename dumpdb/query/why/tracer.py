@@ -113,9 +113,10 @@ class Tracer:
         self._execute(
             """
             CREATE OR REPLACE TEMP TABLE why_starts AS
-            SELECT unnest(?) AS device, unnest(?) AS node_name, unnest(?) AS output_slot, unnest(?) AS occurrence
+            SELECT unnest(?) AS device, unnest(?) AS node_name, unnest(?) AS output_slot, unnest(?) AS occurrence,
+                unnest(?::VARCHAR[]) AS harm_kind
             """,
-            [[start[column] for start in starts] for column in range(1, 5)],
+            [[start[column] for start in starts] for column in range(1, 6)],
         )
         self._execute(script("why/3_trace"))
         return Trace(self.session, starts)

@@ -1,0 +1,67 @@
+"""Splits executions into steps, and names eager ops so that each has the same name in every step."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from dumpdb.formats.debugger_v2.executions import Execution
+from dumpdb.formats.debugger_v2.stacks import Code, Stack
+
+WRITES = re.compile(r"Assign(Add|Sub)?VariableOp|Resource((Sparse)?Apply|Scatter|StridedSliceAssign).*")
+_CALLED = re.compile(r"__(?:inference|forward)_(.*)_[0-9]+", re.DOTALL)
+
+
+def step_starts(executions: Sequence[Execution]) -> list[int]:
+    """The number of the first execution of each step. A call ends a step."""
+    after_calls = [number + 1 for number, execution in enumerate(executions) if execution.is_call]
+    rest = after_calls[-1] if after_calls else 0
+    repeats = [rest + number for number in _repeats(executions[rest:])]
+    # A few ops after the last call, such as adding up its loss, stay with that call.
+    return [0, *after_calls[: None if repeats else -1], *repeats]
+
+
+def _repeats(eager: Sequence[Execution]) -> list[int]:
+    """Where the stack of the first op of the main loop comes round again."""
+    places: defaultdict[tuple[str, Stack], list[int]] = defaultdict(list)
+    for number, execution in enumerate(eager):
+        places[execution.op_type, execution.stack].append(number)
+    longest = max((found[-1] - found[0] for found in places.values()), default=0)
+    # A loop that only sets things up ends early.
+    looping = {
+        key: found for key, found in places.items() if found[-1] > found[0] and 2 * (found[-1] - found[0]) >= longest
+    }
+    if not looping:
+        return []
+    heads = set(min(looping.values())[1:])
+    # In training, a step ends with its updates: the first op may come round before that, once for each layer.
+    writes = {number for (op_type, _), found in looping.items() if WRITES.fullmatch(op_type) for number in found}
+    starts, has_written = [], False
+    for number in range(min(looping.values())[0], len(eager)):
+        if number in heads and (has_written or not writes):
+            starts.append(number)
+            has_written = False
+        has_written = has_written or number in writes
+    return starts
+
+
+def name_executions(executions: Sequence[Execution], starts: Sequence[int], code: Code) -> None:
+    """An op is known by its type, its stack and how often the step has already run that pair."""
+    names: dict[tuple[str, Stack, int], str] = {}
+    used: Counter[str] = Counter()
+    seen: Counter[tuple[str, Stack]] = Counter()
+    fresh = set(starts)
+    for number, execution in enumerate(executions):
+        if number in fresh or (number and executions[number - 1].is_call):
+            seen.clear()
+        called = _CALLED.fullmatch(execution.op_type)
+        label = called[1] if called else execution.op_type
+        if label != execution.op_type:
+            stack: Stack = ()  # The call that traces a function takes another way through TensorFlow.
+        else:
+            stack, label = execution.stack, "gradient_tape/" * code.is_in_gradient(execution.stack) + label
+        key = label, stack, seen[label, stack]
+        seen[key[:2]] += 1
+        if key not in names:
+            names[key] = f"eager/{label}" + (f"_{used[label]}" if used[label] else "")
+            used[label] += 1
+        execution.node_name = names[key]

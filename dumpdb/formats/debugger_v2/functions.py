@@ -1,0 +1,133 @@
+"""The graphs of a file set, grouped into functions: an outermost graph with all that was built inside it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from dumpdb.formats.debugger_v2.stacks import Code, Stack
+from dumpdb.formats.protos import Message
+
+_INPUT = re.compile(r"(.*):([0-9]{1,9})", re.DOTALL)
+_NUMBERED = re.compile(r"_[0-9]+$")
+
+
+class Op(NamedTuple):
+    op_type: str | None  # None for one that was used but never announced.
+    inputs: tuple[tuple[str, int], ...] = ()
+    stack: Stack = ()
+
+
+@dataclass(eq=False)
+class Graph:
+    name: str = ""  # Empty for a default graph, which a session runs.
+    outer_id: str = ""
+    ops: dict[str, Op] = field(default_factory=dict)
+    inner: list["Graph"] = field(default_factory=list)
+    node_names: dict[str, str] = field(default_factory=dict)  # By op name; distinct within the function.
+    function: str | None = None  # The id of the outermost graph.
+
+    @property
+    def label(self) -> str:
+        """The name without the number that differs from trace to trace."""
+        return _NUMBERED.sub("", self.name) if self.is_control_flow else self.name or "graph"
+
+    @property
+    def is_control_flow(self) -> bool:
+        return bool(re.search(r"_(cond|body|true|false|branch[0-9]+)_[0-9]+", self.name))
+
+    @property
+    def is_dataset_function(self) -> bool:
+        return self.name.startswith("Dataset_")
+
+    @cached_property
+    def loop_scopes(self) -> tuple[str, ...]:
+        """The name scopes of loops that are built from Switch and Merge, and so have no graph of their own."""
+        return tuple(name.rpartition("/")[0] + "/" for name, op in self.ops.items() if op.op_type == "LoopCond")
+
+    def placeholders(self) -> list[str]:
+        return [name for name, op in self.ops.items() if op.op_type == "Placeholder"]
+
+    def outputs(self) -> list[str]:
+        """A function returns each value through an Identity, and makes those last."""
+        consumed = {source for op in self.ops.values() for source, _ in op.inputs}
+        found: list[str] = []
+        for name, op in reversed(self.ops.items()):
+            if op.op_type == "Identity":
+                found += [name] * (name not in consumed)
+            elif found and op.op_type != "NoOp":
+                break
+        return found[::-1]
+
+
+class Functions:
+    def __init__(self) -> None:
+        self.graphs: defaultdict[str, Graph] = defaultdict(Graph)
+        self.devices: dict[int, str] = {}
+        self.unannounced: set[str] = set()
+        self._taken: defaultdict[str | None, set[str]] = defaultdict(set)
+
+    def add(self, events: Iterable[Message | None], code: Code) -> None:
+        for event in filter(None, events):
+            match event.WhichOneof("what"):
+                case "debugged_graph":
+                    graph = self.graphs[event.debugged_graph.graph_id]
+                    graph.name, graph.outer_id = event.debugged_graph.graph_name, event.debugged_graph.outer_context_id
+                case "graph_op_creation":
+                    made = event.graph_op_creation
+                    inputs = tuple(
+                        (m[1], int(m[2])) if (m := _INPUT.fullmatch(name)) else (name, 0) for name in made.input_names
+                    )
+                    self.graphs[made.graph_id].ops[made.op_name] = Op(
+                        made.op_type, inputs, code.stack(made.code_location)
+                    )
+                case "debugged_device":
+                    self.devices[event.debugged_device.device_id] = event.debugged_device.device_name
+
+    def arrange(self) -> None:
+        """Nests the graphs and names their nodes. Where names clash, outer graphs and loop bodies keep theirs."""
+        for graph in self.graphs.values():
+            outer = self.graphs.get(graph.outer_id)
+            if outer and outer.name and not graph.is_dataset_function:
+                outer.inner.append(graph)
+        nested = {inner for graph in self.graphs.values() for inner in graph.inner}
+        # The second round takes graphs that claim to lie inside each other.
+        for graph_id, outermost in [item for item in self.graphs.items() if item[1] not in nested] + list(
+            self.graphs.items()
+        ):
+            members = [outermost] * (outermost.function is None)
+            for graph in members:
+                graph.function = graph_id
+                graph.inner = [inner for inner in graph.inner if inner.function is None]
+                members += graph.inner
+            for graph in sorted(members, key=lambda each: "_cond_" in each.name):
+                for op in list(graph.ops.values()):
+                    for source, _ in op.inputs:
+                        graph.ops.setdefault(source, Op(None))
+                for name in graph.ops:
+                    self._name(graph, name)
+
+    def members(self, function: str) -> list[Graph]:
+        found = [self.graphs[function]]
+        for graph in found:
+            found += graph.inner
+        return found
+
+    def node_name(self, graph_id: str, op_name: str) -> str:
+        """Also for an op, or a whole graph, that never reached the disk."""
+        graph = self.graphs[graph_id]
+        if op_name not in graph.node_names:
+            graph.function = graph_id if graph.function is None else graph.function
+            graph.ops[op_name] = Op(None)
+            self.unannounced.add(op_name)
+            self._name(graph, op_name)
+        return graph.node_names[op_name]
+
+    def _name(self, graph: Graph, op_name: str) -> None:
+        taken, name, number = self._taken[graph.function], op_name, 0
+        while name in taken:
+            name, number = f"{graph.label}{f'_{number}' if number else ''}/{op_name}", number + 1
+        taken.add(name)
+        graph.node_names[op_name] = name

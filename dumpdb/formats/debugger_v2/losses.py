@@ -1,0 +1,58 @@
+"""Infers what never reached the disk, which no record says."""
+
+from collections.abc import Iterator, Mapping
+
+from dumpdb.formats.debugger_v2 import file_sets
+from dumpdb.formats.debugger_v2.program import Program
+from dumpdb.formats.debugger_v2.timeline import Timeline
+from dumpdb.formats.problems import Problem
+from dumpdb.text import counted
+
+DEFAULT_BUFFER = 1000
+_KEEP_ALL = "Pass circular_buffer_size=-1 to enable_dump_debug_info to keep everything."
+
+
+def losses(name: str, sizes: Mapping[str, int], program: Program, timeline: Timeline) -> Iterator[Problem]:
+    traces, executions = f"{name}.{file_sets.TRACES}", f"{name}.{file_sets.EXECUTIONS}"
+    for path in (f"{name}.{suffix}" for suffix in file_sets.SUFFIXES):
+        if path not in sizes:
+            yield Problem(
+                path, "loss", "missing_file", "The file is missing from its set. Copy it here and ingest again."
+            )
+    if not timeline.count and not program.executions:
+        message = f"Nothing that ran was recorded: the job was killed, or has yet to write its buffer. {_KEEP_ALL}"
+        yield Problem(traces, "loss", "buffer_not_written", message)
+
+    short = timeline.short_calls()
+    whole_from_start = len(timeline.calls) > 1 and timeline.outermost_counts[0] > 0
+    dropped = [
+        path
+        for path, is_full in (
+            (
+                traces,
+                any(not after_whole for _, _, after_whole in short)
+                or (timeline.count == DEFAULT_BUFFER and not whole_from_start),
+            ),
+            (executions, len(program.executions) == DEFAULT_BUFFER),
+        )
+        if is_full
+    ]
+    for path in dropped:
+        yield Problem(
+            path,
+            "loss",
+            "circular_buffer",
+            f"The circular buffer dropped the beginning, so the origin may be lost. {_KEEP_ALL}",
+        )
+    for time, count, after_whole in short:
+        if count or after_whole:
+            yield Problem(
+                traces, "loss", "missing_traces", f"A call lacks some or all of its traces. {_KEEP_ALL}", time
+            )
+
+    if unannounced := program.functions.unannounced:
+        message = f"Traces name {counted(len(unannounced), 'op')} that the file lacks, such as {min(unannounced)}."
+        yield Problem(f"{name}.{file_sets.GRAPHS}", "loss", "unannounced_op", message)
+    if lost := program.code.lost_frames:
+        message = f"Stacks name {counted(len(lost), 'frame')} that the file lacks, so some source lines are unknown."
+        yield Problem(f"{name}.{file_sets.STACK_FRAMES}", "loss", "missing_frames", message)

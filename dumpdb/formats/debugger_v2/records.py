@@ -1,0 +1,164 @@
+"""Reads files of TFRecords in chunks, checks every checksum, and goes on after damage."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from io import BytesIO
+from typing import BinaryIO
+
+import google_crc32c
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from dumpdb.compiled import compiled
+from dumpdb.formats.problems import Damaged, Problem, lost
+from dumpdb.formats.protos import Message, parse
+from dumpdb.formats.wire import find_field
+from dumpdb.sources.base import Source
+
+kernel = compiled("formats.debugger_v2._records")
+
+# A row per record. TEMPLATE is a hash of all but the wall time and a trace's tensor content.
+START, LENGTH, IS_SOUND, TIME_BITS, CONTENT_START, CONTENT_LENGTH, TEMPLATE = range(7)
+HEADER, FOOTER = 12, 4
+CHUNK_BYTES = 16 << 20
+MAX_RECORD_BYTES = 2 << 30  # The most that protobuf can write.
+_MOST_ROWS = 1 << 18
+_MOST_HEADERS_TRIED = 100_000
+_PATH_TO_CONTENT = (10, 5, 4)
+
+
+@dataclass
+class Chunk:
+    buffer: bytes
+    offset: int  # Of the buffer in the file.
+    rows: NDArray[np.int64]
+    problems: list[Problem]
+    next_offset: int | None  # None at the end.
+
+    def payload(self, row: NDArray[np.int64]) -> bytes:
+        return self.buffer[row[START] : row[START] + row[LENGTH]]
+
+
+def read_chunk(source: Source, path: str, offset: int, size: int) -> Chunk:
+    """The records from `offset` on. The file counts as `size` bytes long, however it has grown since."""
+    try:
+        with source.open(path) as file:
+            return _read_chunk(file, path, offset, size)
+    except OSError as error:
+        return Chunk(b"", offset, _scan(b"")[0], [lost(path, error)], None)
+
+
+def events(source: Source, path: str, size: int, problems: list[Problem]) -> Iterator[tuple[int, int, Message | None]]:
+    """The offset, size and DebugEvent of each record; None stands for one or more that are damaged."""
+    offset: int | None = 0 if size else None
+    while offset is not None:
+        chunk = read_chunk(source, path, offset, size)
+        problems += chunk.problems
+        for row in chunk.rows:
+            place, event = (offset + int(row[START]) - HEADER, int(row[LENGTH]) + HEADER + FOOTER), None
+            try:
+                event = parse("DebugEvent", chunk.payload(row)) if row[IS_SOUND] else None
+            except Damaged as error:
+                problems.append(lost(path, error))
+            yield *place, event
+        if chunk.problems and not len(chunk.rows):
+            yield offset, 0, None
+        offset = chunk.next_offset
+
+
+def read_record(file: BinaryIO, offset: int, size: int) -> bytes:
+    file.seek(offset)
+    length = _stated_length(file.read(HEADER))
+    if (
+        length is None
+        or length > size - offset - HEADER - FOOTER
+        or not _is_sound(record := file.read(length + FOOTER))
+    ):
+        raise Damaged("has no sound record where one was")
+    return record[:-FOOTER]
+
+
+def microseconds(seconds: float | NDArray[np.float64]) -> NDArray[np.int64]:
+    return np.asarray(np.rint(np.clip(np.nan_to_num(seconds), 0, 1e12) * 1e6), np.int64)
+
+
+def _read_chunk(file: BinaryIO, path: str, offset: int, size: int) -> Chunk:
+    file.seek(offset)
+    buffer = file.read(min(CHUNK_BYTES, size - offset))
+    length = _stated_length(buffer)
+    if length is not None and len(buffer) < HEADER + length + FOOTER <= min(size - offset, MAX_RECORD_BYTES):
+        file.seek(offset)
+        buffer = file.read(HEADER + length + FOOTER)
+    rows, used = _scan(buffer)
+    damage, following = None, offset + used
+    if unsound := int((rows[:, IS_SOUND] == 0).sum()):
+        first = offset + rows[rows[:, IS_SOUND] == 0][0, START] - HEADER
+        damage = Damaged(f"has records that fail their checksum: {unsound}, the first at byte {first}", "bad_checksum")
+    elif not used and len(buffer) >= HEADER and length is None:
+        following += _next_header(buffer)
+        damage = Damaged(f"is overwritten from byte {offset} to byte {following}", "bad_checksum")
+    elif not used and length is not None and MAX_RECORD_BYTES < length <= size - offset:
+        following += HEADER + length + FOOTER
+        damage = Damaged(f"has a record of over 2 GiB at byte {offset}", "over_limit")
+    elif not used:
+        following = size
+        damage = Damaged(f"ends inside a record, at byte {size}, as when a job is killed or still runs", "torn_file")
+    return Chunk(buffer, offset, rows, [lost(path, damage)] if damage else [], following if following < size else None)
+
+
+def _next_header(buffer: bytes) -> int:
+    """Where records resume. A length is below 2**32 and not 0, which few places look like."""
+    data = np.frombuffer(buffer, np.uint8)
+    count = len(data) - HEADER + 1
+    low, high = (np.bitwise_or.reduce([data[at : at + count] for at in half]) for half in (range(4), range(4, 8)))
+    for place in np.flatnonzero((low != 0) & (high == 0))[:_MOST_HEADERS_TRIED].tolist():
+        if place and _is_sound(buffer[place : place + HEADER]):
+            return int(place)
+    return count if len(buffer) == CHUNK_BYTES else len(buffer)
+
+
+def _stated_length(header: bytes) -> int | None:
+    return int.from_bytes(header[:8], "little") if len(header) >= HEADER and _is_sound(header[:HEADER]) else None
+
+
+def _is_sound(checked: bytes) -> bool:
+    crc = google_crc32c.value(checked[:-FOOTER])
+    return bool(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == int.from_bytes(checked[-FOOTER:], "little"))
+
+
+def _scan(buffer: bytes) -> tuple[NDArray[np.int64], int]:
+    """The rows of the whole records at the start of the buffer, and the bytes that they take."""
+    rows = np.empty((min(_MOST_ROWS, len(buffer) // (HEADER + FOOTER)), TEMPLATE + 1), np.int64)
+    count, used = kernel.scan(buffer, rows) if kernel else _scan_in_python(buffer, rows)
+    return rows[:count], used
+
+
+def _scan_in_python(buffer: bytes, rows: NDArray[np.int64]) -> tuple[int, int]:
+    file, at = BytesIO(buffer), 0
+    for count in range(len(rows)):
+        length = _stated_length(buffer[at : at + HEADER])
+        if length is None or at + HEADER + length + FOOTER > len(buffer):
+            return count, at
+        start, end = at + HEADER, at + HEADER + length
+        has_time = length >= 9 and buffer[start] == 0x09
+        (time_bits,) = struct.unpack_from("<q", buffer, start + 1) if has_time else (0,)
+        rest = start + 9 * has_time
+        body, body_end = _content(file, rest, end)
+        template = xxhash.xxh3_64_intdigest(buffer[rest:body] + buffer[body_end:end]) >> 1
+        rows[count] = start, length, _is_sound(buffer[start : end + FOOTER]), time_bits, body, body_end - body, template
+        at = end + FOOTER
+    return len(rows), at
+
+
+def _content(file: BinaryIO, start: int, end: int) -> tuple[int, int]:
+    span = start, end
+    with suppress(Damaged):
+        for number in _PATH_TO_CONTENT:
+            if not (found := find_field(file, *span, number)):
+                return end, end
+            span = found[1:]
+        return span
+    return end, end

@@ -1,0 +1,239 @@
+"""Builds the graph of each step: its eager ops, the functions that ran, and the edges between them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from dumpdb.formats.debugger_v2.eager_steps import WRITES
+from dumpdb.formats.debugger_v2.executions import Execution
+from dumpdb.formats.debugger_v2.functions import Graph
+from dumpdb.formats.debugger_v2.program import Program
+from dumpdb.formats.debugger_v2.stacks import Stack
+from dumpdb.formats.debugger_v2.timeline import Visit
+from dumpdb.formats.debugger_v2.wiring import Wire, returns, wires
+from dumpdb.formats.tables import Edge, Node, Watch, graph_identity, graph_tables
+
+_READ_SHAPE_ONLY = ("Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike")
+
+
+@dataclass
+class Placement:
+    """What the traces have told: which outputs are watched and in what mode, and each op's device."""
+
+    default_device: str = ""
+    watched: defaultdict[str, dict[tuple[str, int], str]] = field(default_factory=lambda: defaultdict(dict))
+    devices: dict[tuple[str, str], str] = field(default_factory=dict)
+
+
+class _Source(NamedTuple):
+    node_name: str
+    slot: int
+    op_type: str
+    device: str
+    carried: str | None
+
+
+class _Eager(NamedTuple):
+    """An execution without what differs from step to step."""
+
+    node_name: str
+    op_type: str
+    graph_id: str
+    device: str
+    sources: tuple[_Source | None, ...]
+    output_count: int
+    recorded: tuple[int, ...]
+    mode: str
+    is_result: bool
+    is_call: bool
+    stack: Stack
+
+
+def node_prefix(program: Program, visit: Visit) -> str:
+    return program.functions.graphs[visit.function].label + "/" if visit.is_guest else ""
+
+
+def device_of(program: Program, placement: Placement, execution: Execution) -> str:
+    return program.functions.devices.get(execution.device_id, placement.default_device)
+
+
+def step_graphs(
+    program: Program, placement: Placement, steps: Sequence[int], visits: Sequence[Sequence[Visit]]
+) -> Iterator[tuple[int, dict[str, pa.Table]]]:
+    """For each step its graph id, and the graph's tables if they are new. `steps` has the step of each execution."""
+    known: dict[tuple[tuple[_Eager, ...], tuple[Visit, ...]], int] = {}
+    for eager, visited in zip(_eager_by_step(program, placement, steps, len(visits)), visits, strict=True):
+        if (key := (eager, tuple(visited))) in known:
+            yield known[key], {}
+        else:
+            known[key], tables = _Builder(program, placement).build(eager, visited)
+            yield known[key], tables
+
+
+def _eager_by_step(
+    program: Program, placement: Placement, steps: Sequence[int], count: int
+) -> Iterator[tuple[_Eager, ...]]:
+    executions = program.executions
+    makers = {
+        tensor: (number, slot) for number, each in enumerate(executions) for slot, tensor in enumerate(each.outputs)
+    }
+    consumed = {tensor for each in executions if each.op_type not in _READ_SHAPE_ONLY for tensor in each.inputs}
+    has_calls = any(each.is_call for each in executions)
+    trains = any(WRITES.fullmatch(each.op_type) and each.op_type != "AssignVariableOp" for each in executions)
+    numbers: defaultdict[int, list[int]] = defaultdict(list)
+    for number, step in enumerate(steps):
+        numbers[step].append(number)
+
+    def source(tensor: int, step: int) -> _Source | None:
+        if tensor not in makers:
+            return None
+        number, slot = makers[tensor]
+        maker = executions[number]
+        carried = None if steps[number] == step else "run"
+        return _Source(maker.node_name, slot, maker.op_type, device_of(program, placement, maker), carried)
+
+    def is_result(each: Execution) -> bool:
+        """With eager ops alone, the user looks at what nothing consumes, except gradients that a tape drops."""
+        if has_calls or not each.outputs or not consumed.isdisjoint(each.outputs):
+            return each.is_call
+        return not (trains and program.code.is_in_gradient(each.stack))
+
+    def described(each: Execution, step: int) -> _Eager:
+        return _Eager(
+            node_name=each.node_name,
+            op_type=each.op_type,
+            graph_id=each.graph_id,
+            device=device_of(program, placement, each),
+            sources=tuple(source(tensor, step) for tensor in each.inputs),
+            output_count=len(each.outputs),
+            recorded=each.recorded,
+            mode=each.mode,
+            is_result=is_result(each),
+            is_call=each.is_call,
+            stack=each.stack,
+        )
+
+    for step in range(count):
+        yield tuple(described(executions[number], step) for number in numbers[step])
+
+
+class _Builder:
+    def __init__(self, program: Program, placement: Placement) -> None:
+        self._program, self._placement = program, placement
+        self._nodes: dict[str, Node] = {}
+        self._stacks: dict[str, Stack] = {}
+        self._wires: dict[tuple[str, int], Wire] = {}
+        self._watches: dict[tuple[str, int], str] = {}
+        self._roles: dict[str, str] = {}
+
+    def build(self, eager: Sequence[_Eager], visits: Sequence[Visit]) -> tuple[int, dict[str, pa.Table]]:
+        graphs = self._program.functions.graphs
+        call = next((each for each in eager if each.is_call), None)
+        called = graphs[call.graph_id] if call and call.graph_id in graphs else None
+        if called and Visit(called.function or "", False) not in visits:
+            called = None  # Without traces, the call is a node whose inside is not seen.
+        for visit in visits:
+            self._add_function(visit, is_closed=call is not None)
+        for each in eager:
+            self._add_eager(
+                each, called if each is call else None, has_body=any(not visit.is_guest for visit in visits)
+            )
+        for each in eager:
+            for source in filter(None, each.sources):
+                self._nodes.setdefault(source.node_name, Node(source.device, source.node_name, source.op_type, "{}"))
+        return self._tables()
+
+    def _add_function(self, visit: Visit, is_closed: bool) -> None:
+        functions, prefix = self._program.functions, node_prefix(self._program, visit)
+        ids = {graph: graph_id for graph_id, graph in functions.graphs.items() if graph.function == visit.function}
+        members = functions.members(visit.function)
+        modes = [mode for graph in members for mode in self._placement.watched[ids[graph]].values()]
+        for graph in members:
+            watched: Mapping[tuple[str, int], str] = self._placement.watched[ids[graph]]
+            if not watched and graph.is_control_flow:  # A branch that never ran passes nothing on.
+                watched = {(name, 0): modes[0] for name in graph.placeholders()}
+            for name, op in graph.ops.items():
+                node_name = prefix + graph.node_names[name]
+                device = self._placement.devices.get((ids[graph], name), self._placement.default_device)
+                self._nodes.setdefault(node_name, Node(device, node_name, op.op_type, "{}"))
+                self._stacks.setdefault(node_name, op.stack)
+            self._watches |= {(prefix + graph.node_names[name], slot): mode for (name, slot), mode in watched.items()}
+            for wire in wires(graph):
+                self._connect(wire._replace(source=prefix + wire.source, target=prefix + wire.target))
+        if not visit.is_guest and not is_closed:
+            self._mark_ends(members[0])
+
+    def _mark_ends(self, graph: Graph) -> None:
+        """No execution tells what went in and came out."""
+        self._roles |= {graph.node_names[name]: "feed" for name in graph.placeholders()}
+        if graph.name:
+            self._roles |= {graph.node_names[name]: "fetch" for name in graph.outputs()}
+            return
+        consumed = {
+            source for op in graph.ops.values() if op.op_type not in _READ_SHAPE_ONLY for source, _ in op.inputs
+        }
+        for name, op in graph.ops.items():
+            if (
+                name not in consumed
+                and "gradients/" not in name
+                and op.op_type != "NoOp"
+                and not WRITES.fullmatch(op.op_type or "")
+            ):
+                self._roles[graph.node_names[name]] = "result"
+
+    def _add_eager(self, each: _Eager, body: Graph | None, has_body: bool) -> None:
+        name = each.node_name
+        self._nodes.setdefault(name, Node(each.device, name, each.op_type, "{}"))
+        self._stacks.setdefault(name, each.stack)
+        self._watches |= {(name, slot): each.mode for slot in each.recorded}
+        if each.is_result:
+            self._roles[name] = "result"
+        outputs = body.outputs() if body else []
+        if body and len(outputs) >= each.output_count:
+            for wire in returns(body, outputs[len(outputs) - each.output_count :], name, 0):
+                self._connect(wire)
+        elif each.is_call and has_body:
+            self._add_unseen(f"{name}/body", "unlinked", name, len(each.sources))
+        if body and len(placeholders := body.placeholders()) == len(each.sources):
+            for placeholder, source in zip(placeholders, each.sources, strict=True):
+                if source:
+                    self._connect(Wire(*source[:2], body.node_names[placeholder], 0, source.carried))
+                else:
+                    self._roles[body.node_names[placeholder]] = "feed"
+            return
+        for index, source in enumerate(each.sources, len(outputs)):
+            if source:
+                passes_through = each.op_type == "IdentityN"
+                self._connect(Wire(*source[:2], name, index, source.carried, index if passes_through else None))
+            else:  # Constants, NumPy arrays and the values of variables are made by no recorded op.
+                self._add_unseen(f"{name}/input_{index}", "feed", name, index)
+
+    def _add_unseen(self, name: str, role: str, consumer: str, index: int) -> None:
+        self._nodes[name], self._roles[name] = Node(self._nodes[consumer].device, name, None, "{}"), role
+        self._connect(Wire(name, 0, consumer, index))
+
+    def _connect(self, wire: Wire) -> None:
+        self._wires.setdefault((wire.target, wire.position), wire)
+
+    def _tables(self) -> tuple[int, dict[str, pa.Table]]:
+        fed = {target for target, _ in self._wires}
+        nodes = []
+        for name, node in sorted(self._nodes.items()):
+            is_unlinked = node.op_type in (None, "Placeholder") and name not in fed
+            nodes.append(node._replace(role=self._roles.get(name, "unlinked" if is_unlinked else None)))
+        edges = [
+            Edge(
+                self._nodes[source].device, source, slot, self._nodes[target].device, target, index, "data", carried, to
+            )
+            for _, (source, slot, target, index, carried, to) in sorted(self._wires.items())
+        ]
+        watches = [
+            Watch(self._nodes[name].device, name, slot, mode, f"{name}:{slot}:{mode}")
+            for (name, slot), mode in sorted(self._watches.items())
+        ]
+        graph_id = graph_identity([nodes, edges, watches])
+        stacks = [(name, stack) for name, stack in self._stacks.items() if stack]
+        return graph_id, graph_tables(graph_id, nodes=nodes, edges=edges, watches=watches, stacks=stacks)

@@ -1,0 +1,42 @@
+-- One row per source file of a Debugger V2 dump, as it was when the program ran.
+CREATE OR REPLACE VIEW source_files AS
+SELECT
+    p.dump, f.file_path,
+    f.ownership = 2 AS is_user_code,  -- Whether the file is the user's own, and not TensorFlow's, Python's or a library's.
+    f.lines
+FROM stored_source_files f JOIN stored_parts p USING (part_id)
+QUALIFY row_number() OVER (PARTITION BY p.dump, f.file_path ORDER BY p.directory DESC, p.part_name DESC) = 1;
+
+-- Internal: the rows of stack_frames, with each file's ownership.
+CREATE OR REPLACE MACRO owned_frames() AS TABLE
+WITH stacks AS (
+    SELECT p.dump, s.* FROM stored_stacks s JOIN stored_parts p USING (part_id)
+    QUALIFY row_number() OVER (PARTITION BY p.dump, s.graph_id, s.node_name ORDER BY p.directory DESC, p.part_name DESC) = 1
+),
+frames AS (
+    SELECT f.*, t.ownership, if(f.line > 0, t.lines[f.line], NULL) AS source_text
+    FROM stored_frames f LEFT JOIN stored_source_files t USING (part_id, file_path)
+)
+SELECT s.dump, s.graph_id, s.node_name, s.depth, f.file_path, f.line, f.function, f.source_text, f.ownership
+FROM (SELECT *, unnest(frame_ids) AS frame_id, unnest(range(len(frame_ids))) AS depth FROM stacks) s
+JOIN frames f USING (part_id, frame_id);
+
+-- One row per frame of the Python stack that made a node of a Debugger V2 dump.
+CREATE OR REPLACE VIEW stack_frames AS
+SELECT
+    f.dump, graph_id, node_name,
+    depth,  -- The frame's place in the stack, from 0 for the outermost.
+    file_path, line, function,
+    source_text,  -- The line's text; NULL if the file was never on disk, as in a notebook.
+    coalesce(ownership = 2, false) AS is_user_code
+FROM owned_frames() f;
+
+-- One row per node of a Debugger V2 dump: the innermost line of the user's own that made it, or else of a library.
+CREATE OR REPLACE VIEW node_sources AS
+SELECT
+    f.dump, graph_id, node_name,
+    file_path AS source_file,  -- The file's path where the program ran.
+    line AS source_line,  -- The line's number, from 1.
+    trim(source_text) AS source_text
+FROM owned_frames() f WHERE ownership > 0
+QUALIFY row_number() OVER (PARTITION BY f.dump, graph_id, node_name ORDER BY ownership DESC, depth DESC) = 1;
