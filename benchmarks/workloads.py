@@ -32,11 +32,18 @@ class Workload:
         return root
 
 
+_DEBUGGER_V2 = {
+    "generator": "make_debugger_v2_dump.py",
+    "reader": "read_v2_with_tensorflow.py",
+    "identity": ("output_slot", "timestamp"),
+}
 WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("steps10", "--layers 6 --width 32 --steps 10 --bad-step 7", target=3),
         Workload("steps100", "--layers 6 --width 32 --steps 100 --bad-step 70", target=8),
         Workload("wide", "--layers 1 --width 512 --steps 6 --bad-step 4 --batch 16 --length 128", target=3),
+        Workload("v2", "FULL_HEALTH 1117 1005", target=4, **_DEBUGGER_V2),
+        Workload("v2x10", "FULL_HEALTH 11173 10055", target=10, **_DEBUGGER_V2),
     )
 }

@@ -5,8 +5,10 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from itertools import islice
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from dumpdb.cli.app import say
@@ -63,12 +65,21 @@ def _objects(columns: Sequence[str], rows: Values) -> Iterable[str]:
     keys: list[str] = []
     for column in columns:  # A join can give two columns one name, and an object would keep only the last.
         keys.append(next(key for n in range(len(columns)) if (key := f"{column}_{n}" if n else column) not in keys))
-    encode = json.JSONEncoder(allow_nan=False, default=plain).encode
-    for row in rows:
-        try:
-            yield encode(dict(zip(keys, row, strict=True)))
-        except (ValueError, TypeError):  # A NaN, an infinity or an odd key. Most rows have none, and need no walk.
-            yield encode(dict(zip(keys, map(plain, row), strict=True)))
+    template = "{" + ", ".join(json.dumps(key).replace("%", "%%") + ": %s" for key in keys) + "}"
+    rest = iter(rows)
+    while batch := list(islice(rest, _JSON_BATCH_ROWS)):
+        yield from (template % row for row in zip(*map(_encoded, zip(*batch, strict=True)), strict=True))
+
+
+def _encoded(column: Sequence[Any]) -> Iterable[str]:
+    """A column at a time, since a call of the encoder costs far more than a value does."""
+    types = set(map(type, column))
+    if types == {str}:
+        return map(encode_basestring_ascii, column)
+    if types <= {int, float, bool, type(None)}:
+        with suppress(ValueError):  # A NaN or an infinity.
+            return json.dumps(column, allow_nan=False)[1:-1].split(", ")
+    return ["null" if value is None else json.dumps(plain(value)) for value in column]
 
 
 def _json(columns: Sequence[str], rows: Values) -> None:
@@ -80,7 +91,9 @@ def _json(columns: Sequence[str], rows: Values) -> None:
 
 
 def _json_lines(columns: Sequence[str], rows: Values) -> None:
-    sys.stdout.writelines(text + "\n" for text in _objects(columns, rows))
+    texts = iter(_objects(columns, rows))
+    while batch := list(islice(texts, _JSON_BATCH_ROWS)):
+        sys.stdout.write("\n".join(batch) + "\n")
 
 
 def _csv(columns: Sequence[str], rows: Values) -> None:

@@ -56,22 +56,26 @@ class Scheduler:
         return bool(self._running)
 
     def _advance(self, job: Job) -> None:
+        """Runs the plan up to its next task. Rows that it yields just before are stored while that task runs."""
         reply, job.reply = job.reply, None
+        held: Rows | None = None
         try:
-            step = job.plan.send(reply)
+            while isinstance(step := job.plan.send(reply), Rows):
+                if held:
+                    job.on_rows(held)
+                held, reply = step, None
         except StopIteration as end:
             job.state = end.value
-            self._retire_if_done(job)
-            return
-        if isinstance(step, Rows):
-            job.on_rows(step)
-            return
-        if isinstance(step, Ask):
-            job.asking = True
         else:
-            job.reads += 1
-            job.on_planned(step.files)
-        self._submit(job, step)
+            if isinstance(step, Ask):
+                job.asking = True
+            else:
+                job.reads += 1
+                job.on_planned(step.files)
+            self._submit(job, step)
+        if held:
+            job.on_rows(held)
+        self._retire_if_done(job)
 
     def _submit(self, job: Job, step: Ask | Read) -> None:
         future = self._workers.executor.submit(step.work)

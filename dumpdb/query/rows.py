@@ -1,6 +1,7 @@
 """What queries return."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, TypeVar
 
 
@@ -47,14 +48,14 @@ class Answer(list[RowType]):
 
     def values(self, columns: Sequence[str]) -> Iterator[Sequence[Any]]:
         """Each row as a sequence of these columns."""
-        layout, positions = None, []
+        layout, pick = None, itemgetter(0)
         for row in self:
             if not isinstance(row, Row):
                 yield [getattr(row, column) for column in columns]
                 continue
             if row._positions is not layout:
-                layout, positions = row._positions, [row._positions[column] for column in columns]
-            yield [row._values[position] for position in positions]
+                layout, pick = row._positions, itemgetter(*(row._positions[column] for column in columns))
+            yield pick(row._values) if len(columns) > 1 else [pick(row._values)]
 
     @property
     def passes_check(self) -> bool:

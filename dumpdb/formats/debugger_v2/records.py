@@ -82,7 +82,7 @@ def read_record(file: BinaryIO, offset: int, size: int) -> bytes:
 
 
 def microseconds(seconds: float | NDArray[np.float64]) -> NDArray[np.int64]:
-    return np.asarray(np.rint(np.clip(np.nan_to_num(seconds), 0, 1e12) * 1e6), np.int64)
+    return np.asarray(np.rint(np.fmin(np.fmax(seconds, 0), 1e12) * 1e6), np.int64)
 
 
 def _read_chunk(file: BinaryIO, path: str, offset: int, size: int) -> Chunk:
