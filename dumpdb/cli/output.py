@@ -18,6 +18,7 @@ from dumpdb.text import counted, printable
 
 FORMATS = ("table", "csv", "json", "jsonl")
 TERMINAL_ROWS = 100
+_JSON_BATCH_ROWS = 2000
 _ALIGNED_ROWS = 10_000  # A longer table takes its column widths from this many rows, and streams the rest.
 
 Values = Iterable[Sequence[Any]]

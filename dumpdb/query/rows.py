@@ -1,6 +1,6 @@
 """What queries return."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -48,7 +48,8 @@ class Answer(list[RowType]):
 
     def values(self, columns: Sequence[str]) -> Iterator[Sequence[Any]]:
         """Each row as a sequence of these columns."""
-        layout, pick = None, itemgetter(0)
+        layout = None
+        pick: Callable[[Sequence[Any]], Any] = tuple
         for row in self:
             if not isinstance(row, Row):
                 yield [getattr(row, column) for column in columns]
