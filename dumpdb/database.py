@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import duckdb
 
 from dumpdb.errors import DumpdbError, InputError, warn
-from dumpdb.query import find, gradients, graph, info, nodes, notation, tensors, walks
+from dumpdb.query import find, gradients, graph, info, nodes, notation, source, tensors, walks
 from dumpdb.query.datum import Datum
 from dumpdb.query.find import Predicate, Selection
 from dumpdb.query.graph import Node
@@ -221,11 +221,46 @@ class Database:
             return graph.transitive(session, "transitive_recipients", node, include_control, Scope(dump, run))
 
     def node_info(
-        self, node: str, *, device_name: str | None = None, dump: str | None = None, run: int | None = None
+        self,
+        node: str,
+        *,
+        traceback: bool = False,
+        device_name: str | None = None,
+        dump: str | None = None,
+        run: int | None = None,
     ) -> Answer[Row]:
-        """A row for each device that has the node, with its op, inputs, recipients, attributes and dumps."""
+        """A row for each device that has the node, with its op, inputs, recipients, attributes and dumps.
+
+        `traceback` adds a column of that name: the frames of the stack that made the node, outermost first.
+        """
         with self._session() as session:
-            return nodes.node_info(session, node, Scope(dump, run), device_name)
+            return nodes.node_info(session, node, Scope(dump, run), device_name, traceback)
+
+    def list_source(
+        self,
+        path_filter: str | None = None,
+        node_names: str | None = None,
+        *,
+        dump: str | None = None,
+        run: int | None = None,
+    ) -> Answer[Row]:
+        """The source files, the user's own first, with counts of the nodes and tensors that were made through each."""
+        with self._session() as session:
+            return source.list_source(session, path_filter, node_names, Scope(dump, run))
+
+    def print_source(
+        self,
+        file: str,
+        *,
+        line_begin: int = 1,
+        max_elements_per_line: int = source.DEFAULT_MOST_PER_LINE,
+        tensors: bool = False,
+        dump: str | None = None,
+        run: int | None = None,
+    ) -> Answer[Row]:
+        """A row for each line of a file, with the nodes or tensors that it made. `file` is a path or a unique end."""
+        with self._session() as session:
+            return source.print_source(session, file, line_begin, max_elements_per_line, tensors, Scope(dump, run))
 
     def list_inputs(
         self,

@@ -1,7 +1,7 @@
 """Runs the examples of README.md and of every docs/*.md. A new page needs no change here.
 
-Each page runs from top to bottom in a scratch directory of its own, where examples/train.tar.gz is unpacked as
-train/ and ingested into dump.duckdb. The language of a fenced block says what is done with it:
+Each page runs from top to bottom in a scratch directory of its own, where examples/*.tar.gz are unpacked and
+train/ is ingested into dump.duckdb. The language of a fenced block says what is done with it:
 
 sql      Run by `dumpdb sql`. If a `text` block follows with nothing between them, it is the expected table.
 console  Each `$ dumpdb ...` is run, without a shell; an open quote continues it on the next line. It must exit with 0,
@@ -61,8 +61,9 @@ def check_pycon(block, names, page):
 
 @pytest.fixture
 def example_ingested(cli, tmp_path):
-    with tarfile.open(support.PROJECT / "examples" / "train.tar.gz") as packed:
-        packed.extractall(tmp_path, filter="data")
+    for archive in (support.PROJECT / "examples").glob("*.tar.gz"):
+        with tarfile.open(archive) as packed:
+            packed.extractall(tmp_path, filter="data")
     assert cli("ingest", "train").exit_code == 0
 
 

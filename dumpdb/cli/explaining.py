@@ -73,8 +73,9 @@ def _path(path: list[Row]) -> list[str]:
     several_runs = path[0].run != path[-1].run
 
     def line(step: Row) -> str:
+        op = step.op_type or "unknown op"
         turn = f", occurrence {step.occurrence}" if step.occurrence else ""
-        return f"  {step.holds or '':<4}  {f'run {step.run}  ' * several_runs}{step.node_name} ({step.op_type}{turn})"
+        return f"  {step.holds or '':<4}  {f'run {step.run}  ' * several_runs}{step.node_name} ({op}{turn})"
 
     if len(path) <= _PATH_HEAD + _PATH_TAIL + 1:
         return [line(step) for step in path]

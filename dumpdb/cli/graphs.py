@@ -18,6 +18,7 @@ from dumpdb.query.walks import DEFAULT_DEPTH, Tree
 
 cli.long_names |= {"node_info": "ni", "list_inputs": "li", "list_outputs": "lo"}
 
+_UNKNOWN = "unknown"
 _DEEPEST_INDENT = 30  # Beyond this only the number tells the depth, or a long chain would print a square of spaces.
 
 
@@ -25,11 +26,12 @@ _DEEPEST_INDENT = 30  # Beyond this only the number tells the depth, or a long c
 @click.argument("node")
 @click.option("-a", "--attributes", is_flag=True, help="Also show the node's attributes.")
 @click.option("-d", "--dumps", is_flag=True, help="Also list the node's dumps.")
+@click.option("-t", "--traceback", is_flag=True, help="Also show the stack that made the node, with your line marked.")
 @options.device_name
 @options.rows_in_scope
-def ni(node: str, attributes: bool, dumps: bool, db: Database, output_format: str, **scope: Any) -> None:
+def ni(node: str, attributes: bool, dumps: bool, db: Database, output_format: str, **choice: Any) -> None:
     """Show a node's op, device, inputs and recipients. Also: node_info."""
-    found = db.node_info(node, **scope)
+    found = db.node_info(node, **choice)
     unwanted = [column for column, wanted in (("attributes", attributes), ("dumps", dumps)) if not wanted]
     found.columns = [column for column in found.columns if column not in unwanted]
     if output_format == "table":
@@ -41,20 +43,32 @@ def ni(node: str, attributes: bool, dumps: bool, db: Database, output_format: st
 
 def _node_lines(node: Row, columns: list[str]) -> Iterator[str]:
     sections = {
-        column: [f"[{row.op_type}] {row.node_name}{_slot(row, column)}" for row in node[column]]
+        column: [f"[{row.op_type or _UNKNOWN}] {row.node_name}{_slot(row, column)}" for row in node[column]]
         for column in NEIGHBOURS
         if node[column] or not column.startswith("control")
     }
     sections["attributes"] = [f"{name}: {json.dumps(value)}" for name, value in node.attributes.items()]
     sections["dumps"] = [
-        f"{row.tensor_name}:{row.debug_op} at {row.rel_timestamp} us" + f", {row.dtype} {row.shape}" * bool(row.dtype)
+        f"{row.tensor_name}:{row.debug_op} at {row.rel_timestamp} us"
+        + f", {row.dtype}" * bool(row.dtype)
+        + f" {row.shape}" * (row.shape is not None)
         for row in node.dumps
     ]
-    yield from (f"Node {node.node_name}", f"  op: {node.op_type}", f"  device: {node.device}")
+    yield from (f"Node {node.node_name}", f"  op: {node.op_type or _UNKNOWN}", f"  device: {node.device}")
     for column, lines in sections.items():
         if column in columns:
             yield f"  {column.replace('_', ' ')} ({len(lines)}):"
             yield from (f"    {line}" for line in lines)
+    if stack := node.get("traceback"):
+        yield f"  traceback ({len(stack)}), innermost last:"
+        yield from (line for frame in stack for line in _frame_lines(frame))
+
+
+def _frame_lines(frame: Row) -> Iterator[str]:
+    place = (frame.file_path or "unknown file") + f":{frame.line}" * bool(frame.line)
+    yield f"  {'>' if frame.is_source else ' '} {place}" + f" in {frame.function}" * bool(frame.function)
+    if frame.source_text:
+        yield f"        {frame.source_text.strip().expandtabs()}"
 
 
 def _slot(edge: Row, column: str) -> str:
@@ -110,7 +124,7 @@ def _print_tree(tree: Tree, op_types: bool, output_format: str) -> None:
 
 def _tree_lines(tree: Tree, op_types: bool) -> Iterator[str]:
     def label(node: Row | Node, with_device: bool) -> str:
-        return f"[{node.op_type}] " * op_types + str(node.node_name) + f" on {node.device}" * with_device
+        return f"[{node.op_type or _UNKNOWN}] " * op_types + str(node.node_name) + f" on {node.device}" * with_device
 
     below, root_device = defaultdict(list), None
     for row in tree:

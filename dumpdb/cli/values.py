@@ -62,7 +62,7 @@ def _listed(value: Any) -> Any:
 
 def _view_lines(view: TensorView, print_all: bool, summary: bool) -> Iterator[str]:
     datum, of_slice = view.datum, view.sliced and view.datum.has_values and view.values is not None
-    heading = "{} {dtype} {shape}".format(datum.watch_key, **_layout(view))
+    heading = " ".join(str(part) for part in (datum.watch_key, *_layout(view).values()) if part is not None)
     yield heading + f", a slice of {datum.shape}" * of_slice
     if view.remark:
         yield view.remark
@@ -70,6 +70,8 @@ def _view_lines(view: TensorView, print_all: bool, summary: bool) -> Iterator[st
         yield f"Bad in the whole tensor: {counts}."
     if counts := _bad_counts(view.statistics):
         yield f"Bad{' in the slice' * of_slice}: {counts}{_first_at(view.first_bad_indices)}."
+    elif view.values is None and datum.has_inf_or_nan is not None:
+        yield "Bad: it holds a NaN or an infinity." if datum.has_inf_or_nan else "It holds no NaN and no infinity."
     if view.ranges and view.values is not None:
         bounds = ", ".join(f"[{low:g}, {high:g}]" for low, high in view.ranges)
         share = f"{view.in_range_count:,} of {counted(view.values.size, 'element')}"

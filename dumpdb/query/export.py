@@ -34,6 +34,13 @@ _TABLES = {
     "watches": f"FROM watches WHERE {_IN_GRAPHS}",
     "problems": f"FROM problems WHERE ({_IN_DUMP}) AND coalesce(run = $run, true)",
 }
+# Written only if the selection has source files or stacks.
+_OF_NODES = f"SEMI JOIN (FROM runs WHERE {Scope.CONDITION}) USING (dump, graph_id)"
+_SOURCE_TABLES = {
+    "source_files": f"FROM source_files WHERE dump IN (SELECT dump FROM runs WHERE {Scope.CONDITION})",
+    "stack_frames": f"FROM stack_frames {_OF_NODES}",
+    "node_sources": f"FROM node_sources {_OF_NODES}",
+}
 # Untold, pandas reads integers with a NULL among them as floats, which rounds a 64-bit hash.
 _HASH_TYPE = {"name": "content_hash", "pandas_type": "uint64", "numpy_type": "UInt64", "metadata": None}
 _PANDAS_TYPES = {"pandas": json.dumps({"index_columns": [], "columns": [_HASH_TYPE]})}
@@ -54,9 +61,14 @@ def export_parquet(
     session.check(scope)
     folder = _Folder(os.fspath(directory))
     written = []
+    has_source = any(
+        session.value(f"SELECT 1 {query} LIMIT 1", **scope.parameters) for query in _SOURCE_TABLES.values()
+    )
     try:
         folder.remove_data()
-        for table, query in _TABLES.items():
+        for table in _SOURCE_TABLES:  # Those of an earlier export would pass for this one's.
+            folder.remove_file(f"{table}.parquet")
+        for table, query in (_TABLES | _SOURCE_TABLES if has_source else _TABLES).items():
             if partition and table == "data":
                 name, count = table, _write_partitions(session, folder, scope)
             else:
@@ -93,7 +105,7 @@ class _Folder:
 
     def remove_data(self) -> None:
         """Removes `data` in either layout, but nothing else that the user keeps in a directory of that name."""
-        self._remove_file("data.parquet")
+        self.remove_file("data.parquet")
         if self._files.get_file_info(f"{self._root}/data").type == fs.FileType.Directory:
             for entry in self._files.get_file_info(fs.FileSelector(f"{self._root}/data")):
                 if entry.type == fs.FileType.Directory and entry.base_name.startswith("dump="):
@@ -113,7 +125,7 @@ class _Folder:
                     count += batch.num_rows
         except BaseException:
             with suppress(OSError):
-                self._remove_file(name)  # It has been given a footer, and would pass for the whole table.
+                self.remove_file(name)  # It has been given a footer, and would pass for the whole table.
             raise
         return count
 
@@ -123,7 +135,7 @@ class _Folder:
         cause = " ".join(str(error).split()).rstrip(".")
         return InputError(f"{self.shown} cannot be written: {cause}. Export to another place.")
 
-    def _remove_file(self, name: str) -> None:
+    def remove_file(self, name: str) -> None:
         if self._files.get_file_info(f"{self._root}/{name}").is_file:
             self._files.delete_file(f"{self._root}/{name}")
 

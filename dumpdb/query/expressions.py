@@ -65,6 +65,8 @@ def resolve(session: Session, text: str, scope: Scope, device: str | None) -> Ex
         if not dumps[0].has_values and name != dumps[0].watch_key:
             raise TensorUnavailableError(
                 f"Only a summary of '{name}' was dumped. Write `{dumps[0].watch_key}` to compute with that."
+                if dumps[0].can_load
+                else f"'{name}' has no values to compute with. {dumps[0].why_no_values()}"
             )
         if parts["number"] is None and len(dumps) > 1:
             notes.append(f"'{name}' was dumped {len(dumps)} times. This is the first; `{name}[1]` is the second.")

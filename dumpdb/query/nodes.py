@@ -6,14 +6,20 @@ from typing import Any
 from dumpdb.query.graph import Node, locate_nodes
 from dumpdb.query.rows import Answer, Row, rows_of
 from dumpdb.query.session import Scope, Session
+from dumpdb.query.source import stack_of, why_no_stack
 
 NEIGHBOURS = ("inputs", "control_inputs", "recipients", "control_recipients")
 _COLUMNS = ("node_name", "device", "op_type", "dump", "run", *NEIGHBOURS, "attributes", "dumps")
 
 
-def node_info(session: Session, name: str, scope: Scope, device: str | None) -> Answer[Row]:
+def node_info(session: Session, name: str, scope: Scope, device: str | None, traceback: bool) -> Answer[Row]:
     [nodes] = locate_nodes(session, [name], scope, device)
-    found = rows_of(_COLUMNS, [_describe(session, node) for node in nodes])
+    if traceback:
+        stack = stack_of(session, nodes[0])
+        found = rows_of((*_COLUMNS, "traceback"), [(*_describe(session, node), stack) for node in nodes])
+        found.notes += [] if stack else [why_no_stack(session, nodes[0])]
+    else:
+        found = rows_of(_COLUMNS, [_describe(session, node) for node in nodes])
     found.notes.append(Scope(nodes[0].dump, nodes[0].run).as_origin())
     return found
 

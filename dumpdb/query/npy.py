@@ -74,6 +74,8 @@ def export_npy(selected: Answer[Datum], directory: str | os.PathLike[str]) -> An
         found.notes.append(
             f"Left out {counted(left_out, 'tensor')} with no values: uninitialized, resource, variant or summary."
         )
+        unrecorded = {datum.debug_op: datum for datum in selected if not datum.can_load}
+        found.notes += filter(None, (datum.why_no_values() for datum in unrecorded.values()))
     return found
 
 

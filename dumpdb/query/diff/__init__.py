@@ -76,7 +76,9 @@ class _Comparer:
 
     def _gaps(self, steps: list[Row]) -> Iterator[str]:
         yield from dict.fromkeys(self.session.loss_gaps(self.sides.a) + self.session.loss_gaps(self.sides.b))
-        advice = "Check that both sides ran the same program, and watched the same nodes with the same debug ops."
+        advice = (
+            "Check that both sides ran the same program, and watched the same nodes with the same debug ops or mode."
+        )
         if not any(step.pairs for step in steps):
             yield f"No tensor of {self.sides.a} pairs with one of {self.sides.b}, so nothing was compared. {advice}"
         elif blind := [step.step for step in steps if step.tensors and not step.pairs]:
