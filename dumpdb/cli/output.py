@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from itertools import islice
+from itertools import chain, islice, repeat
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
@@ -66,10 +66,11 @@ def _objects(columns: Sequence[str], rows: Values) -> Iterable[str]:
     keys: list[str] = []
     for column in columns:  # A join can give two columns one name, and an object would keep only the last.
         keys.append(next(key for n in range(len(columns)) if (key := f"{column}_{n}" if n else column) not in keys))
-    template = "{" + ", ".join(json.dumps(key).replace("%", "%%") + ": %s" for key in keys) + "}"
+    labels = [repeat(f"{', ' if number else '{'}{json.dumps(key)}: ") for number, key in enumerate(keys)]
     rest = iter(rows)
     while batch := list(islice(rest, _JSON_BATCH_ROWS)):
-        yield from (template % row for row in zip(*map(_encoded, zip(*batch, strict=True)), strict=True))
+        members = zip(labels, map(_encoded, zip(*batch, strict=True)), strict=True)
+        yield from map("".join, zip(*chain.from_iterable(members), repeat("}")))
 
 
 def _encoded(column: Sequence[Any]) -> Iterable[str]:
