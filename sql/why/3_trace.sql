@@ -64,7 +64,7 @@ ASOF LEFT JOIN (FROM why_tensors WHERE bad) latest_bad ON latest_bad.tensor_id =
 
 -- The bad inputs that can account for a bad value. One is `decisive` unless another input brought the NaN.
 CREATE OR REPLACE TEMP TABLE why_flow AS
-WITH
+WITH RECURSIVE
 paired AS (
     SELECT i.*, s.bad, s.has_nan AS src_nan, s.has_pos_inf AS src_pos_inf, s.has_neg_inf AS src_neg_inf,
         d.has_nan AS dst_nan, d.op_type,
@@ -94,10 +94,20 @@ cut_off AS (
         UNION ALL SELECT (graph_id, device, node_name) FROM why_nodes WHERE role = 'unlinked'
     )
 ),
+past_a_cut(id) AS (
+    SELECT id FROM cut_off UNION SELECT a.dst_id FROM past_a_cut p JOIN accounting a ON a.src_id = p.id
+),
 unlinked AS (
     SELECT id, previous_id FROM cut_off WHERE previous_id IS NOT NULL
     UNION
     SELECT c.id, max(g.id) FROM cut_off c JOIN guessable g ON g.is_unused AND g.id < c.id GROUP BY c.id, g.tensor_id
+    UNION  -- A call does not wait for the dump of its argument, which may therefore be stamped after the call's own.
+    SELECT c.id, min(g.id) FROM cut_off c JOIN guessable g ON g.is_unused AND g.id > c.id
+    JOIN why_nodes n ON n.graph_id = g.graph_id AND n.device = g.device AND n.node_name = g.node_name
+    WHERE g.id NOT IN (FROM past_a_cut) AND n.role IS NULL AND g.op_type <> 'Const'
+        AND NOT regexp_matches(g.node_name, '(^|/)(gradients|gradient_tape)(_[0-9]+)?/')
+        AND coalesce(c.has_nan OR NOT g.has_nan, true)
+    GROUP BY c.id, g.tensor_id
 )
 SELECT dst_id, src_id, unseen, if(certain, NULL, 'turn') AS doubt,
     coalesce(src_nan OR NOT dst_nan OR NOT bool_or(src_nan) OVER (PARTITION BY dst_id), true) AS decisive
@@ -119,8 +129,12 @@ SELECT id, bool_or(decisive) AS decisive, bool_or(reaches_user) AS reaches_user 
 CREATE OR REPLACE TEMP TABLE why_origins AS
 WITH RECURSIVE
 traced AS MATERIALIZED (FROM why_tensors JOIN why_traced USING (id)),
+-- The earliest is an origin too, unless it is known to have been stamped before its own input.
 unexplained AS (
-    FROM traced WHERE id NOT IN (SELECT dst_id FROM why_flow) OR id = (SELECT min(id) FROM traced)
+    FROM traced WHERE id NOT IN (SELECT dst_id FROM why_flow) OR id = (SELECT min(id) FROM traced) AND (
+        id NOT IN (SELECT dst_id FROM why_flow WHERE doubt IS DISTINCT FROM 'turn')
+        OR NOT EXISTS (FROM traced WHERE id NOT IN (SELECT dst_id FROM why_flow))
+    )
 ),
 -- A tensor is bad as usual if an earlier run has it, and it was bad in every such run.
 history AS (

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dumpdb.formats.debugger_v2.executions import Execution
+from dumpdb.formats.debugger_v2.functions import Graph
 from dumpdb.formats.debugger_v2.stacks import Code, Stack
 
 WRITES = re.compile(r"Assign(Add|Sub)?VariableOp|Resource((Sparse)?Apply|Scatter|StridedSliceAssign).*")
@@ -12,8 +13,15 @@ _CALLED = re.compile(r"__(?:inference|forward)_(.*)_[0-9]+", re.DOTALL)
 
 
 def step_starts(executions: Sequence[Execution]) -> list[int]:
-    """The number of the first execution of each step. A call ends a step."""
-    after_calls = [number + 1 for number, execution in enumerate(executions) if execution.is_call]
+    """The number of the first execution of each step. A call ends a step, or under a tape the updates after it do."""
+    after_calls: list[int] = []
+    is_taped = False
+    for number, execution in enumerate(executions):
+        if execution.is_call:
+            after_calls.append(number + 1)
+            is_taped = execution.is_taped_call
+        elif is_taped and WRITES.fullmatch(execution.op_type):
+            after_calls[-1] = number + 1
     rest = after_calls[-1] if after_calls else 0
     repeats = [rest + number for number in _repeats(executions[rest:])]
     # A few ops after the last call, such as adding up its loss, stay with that call.
@@ -44,6 +52,19 @@ def _repeats(eager: Sequence[Execution]) -> list[int]:
     return starts
 
 
+def find_taped_graphs(executions: Sequence[Execution], graphs: Mapping[str, Graph]) -> None:
+    """A taped call names no graph. It is taken to run the newest that had its function's name at its first call."""
+    found: dict[str, str] = {}
+    for execution in executions:
+        if execution.is_taped_call and not execution.graph_id and (called := _CALLED.fullmatch(execution.op_type)):
+            if execution.op_type not in found:
+                named = [
+                    key for key, graph in graphs.items() if graph.name == called[1] and graph.time <= execution.time
+                ]
+                found[execution.op_type] = named[-1] if named else ""
+            execution.graph_id = found[execution.op_type]
+
+
 def name_executions(executions: Sequence[Execution], starts: Sequence[int], code: Code) -> None:
     """An op is known by its type, its stack and how often the step has already run that pair."""
     names: dict[tuple[str, Stack, int], str] = {}
@@ -51,7 +72,7 @@ def name_executions(executions: Sequence[Execution], starts: Sequence[int], code
     seen: Counter[tuple[str, Stack]] = Counter()
     fresh = set(starts)
     for number, execution in enumerate(executions):
-        if number in fresh or (number and executions[number - 1].is_call):
+        if number in fresh or (number and executions[number - 1].is_call and not executions[number - 1].is_taped_call):
             seen.clear()
         called = _CALLED.fullmatch(execution.op_type)
         label = called[1] if called else execution.op_type

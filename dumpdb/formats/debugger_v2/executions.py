@@ -34,7 +34,14 @@ class Execution:
 
     @property
     def is_call(self) -> bool:
-        return bool(self.graph_id) or self.op_type.startswith(("__inference_", "__forward_"))
+        """The gradient of a call is never traced, and so counts as one more eager op."""
+        is_function = bool(self.graph_id) or self.op_type.startswith(("__inference_", "__forward_"))
+        return is_function and not self.op_type.startswith("__inference___backward_")
+
+    @property
+    def is_taped_call(self) -> bool:
+        """A call under an eager GradientTape. After the function's own outputs it returns what the gradient needs."""
+        return self.op_type.startswith("__forward_")
 
 
 @dataclass

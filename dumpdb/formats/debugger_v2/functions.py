@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from dumpdb.formats.debugger_v2.records import microseconds
 from dumpdb.formats.debugger_v2.stacks import Code, Stack
 from dumpdb.formats.protos import Message
 
@@ -24,6 +25,7 @@ class Op(NamedTuple):
 class Graph:
     name: str = ""  # Empty for a default graph, which a session runs.
     outer_id: str = ""
+    time: int = 0
     ops: dict[str, Op] = field(default_factory=dict)
     inner: list["Graph"] = field(default_factory=list)
     node_names: dict[str, str] = field(default_factory=dict)  # By op name; distinct within the function.
@@ -75,6 +77,7 @@ class Functions:
                 case "debugged_graph":
                     graph = self.graphs[event.debugged_graph.graph_id]
                     graph.name, graph.outer_id = event.debugged_graph.graph_name, event.debugged_graph.outer_context_id
+                    graph.time = int(microseconds(event.wall_time))
                 case "graph_op_creation":
                     made = event.graph_op_creation
                     inputs = tuple(

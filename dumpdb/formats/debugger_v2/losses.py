@@ -33,7 +33,7 @@ def losses(name: str, sizes: Mapping[str, int], program: Program, timeline: Time
                 any(not after_whole for _, _, after_whole in short)
                 or (timeline.count == DEFAULT_BUFFER and not whole_from_start),
             ),
-            (executions, len(program.executions) == DEFAULT_BUFFER),
+            (executions, len(program.executions) == DEFAULT_BUFFER or _begins_late(name, sizes, program)),
         )
         if is_full
     ]
@@ -56,3 +56,14 @@ def losses(name: str, sizes: Mapping[str, int], program: Program, timeline: Time
     if lost := program.code.lost_frames:
         message = f"Stacks name {counted(len(lost), 'frame')} that the file lacks, so some source lines are unknown."
         yield Problem(f"{name}.{file_sets.STACK_FRAMES}", "loss", "missing_frames", message)
+
+
+def _begins_late(name: str, sizes: Mapping[str, int], program: Program) -> bool:
+    """Frames are written at first use and never buffered, so those of dropped executions are left with no user."""
+    own_graphs = sizes.get(f"{name}.{file_sets.GRAPHS}")
+    has_lenders = len(file_sets.set_names(sizes)) > 1
+    if not program.executions or not own_graphs or has_lenders or program.code.lost_frames or program.is_damaged:
+        return False
+    first = program.executions[0].stack
+    stacks = {op.stack for graph in program.functions.graphs.values() for op in graph.ops.values()}
+    return not set(first).union(*stacks).issuperset(range(max(first, default=0)))

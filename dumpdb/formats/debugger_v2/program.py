@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dumpdb.formats.debugger_v2 import file_sets
-from dumpdb.formats.debugger_v2.eager_steps import name_executions, step_starts
+from dumpdb.formats.debugger_v2.eager_steps import find_taped_graphs, name_executions, step_starts
 from dumpdb.formats.debugger_v2.executions import Execution, Values, read_executions
 from dumpdb.formats.debugger_v2.functions import Functions
 from dumpdb.formats.debugger_v2.records import events, microseconds
@@ -23,6 +23,10 @@ class Program:
     step_starts: list[int]
     values: list[Values]
     problems: list[Problem]
+
+    @property
+    def is_damaged(self) -> bool:
+        return any(problem.severity == "loss" for problem in self.problems)
 
 
 def sets_of_one_run(source: Source, name: str, sizes: Mapping[str, int]) -> list[str]:
@@ -54,6 +58,7 @@ def read_program(source: Source, name: str, lenders: Sequence[str], sizes: Mappi
     functions.arrange()
     path = f"{name}.{file_sets.EXECUTIONS}"
     executions, values = read_executions(events(source, path, sizes.get(path, 0), problems), path, code, problems)
+    find_taped_graphs(executions, functions.graphs)
     starts = step_starts(executions)
     name_executions(executions, starts, code)
     times = [int(microseconds(event.wall_time)) for event in read(name, file_sets.METADATA) if event]

@@ -13,7 +13,7 @@ from dumpdb.formats.debugger_v2.functions import Graph
 from dumpdb.formats.debugger_v2.program import Program
 from dumpdb.formats.debugger_v2.stacks import Stack
 from dumpdb.formats.debugger_v2.timeline import Visit
-from dumpdb.formats.debugger_v2.wiring import Wire, returns, wires
+from dumpdb.formats.debugger_v2.wiring import Wire, is_nested_call, kept_for_gradient, returns, wires
 from dumpdb.formats.tables import Edge, Node, Watch, graph_identity, graph_tables
 
 _READ_SHAPE_ONLY = ("Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike")
@@ -81,7 +81,7 @@ def _eager_by_step(
         tensor: (number, slot) for number, each in enumerate(executions) for slot, tensor in enumerate(each.outputs)
     }
     consumed = {tensor for each in executions if each.op_type not in _READ_SHAPE_ONLY for tensor in each.inputs}
-    has_calls = any(each.is_call for each in executions)
+    has_calls = any(each.is_call and not each.is_taped_call for each in executions)
     trains = any(WRITES.fullmatch(each.op_type) and each.op_type != "AssignVariableOp" for each in executions)
     numbers: defaultdict[int, list[int]] = defaultdict(list)
     for number, step in enumerate(steps):
@@ -98,7 +98,7 @@ def _eager_by_step(
     def is_result(each: Execution) -> bool:
         """With eager ops alone, the user looks at what nothing consumes, except gradients that a tape drops."""
         if has_calls or not each.outputs or not consumed.isdisjoint(each.outputs):
-            return each.is_call
+            return each.is_call and not each.is_taped_call
         return not (trains and program.code.is_in_gradient(each.stack))
 
     def described(each: Execution, step: int) -> _Eager:
@@ -137,6 +137,7 @@ class _Builder:
             called = None  # Without traces, the call is a node whose inside is not seen.
         for visit in visits:
             self._add_function(visit, is_closed=call is not None)
+        self._link_guests(visits)
         for each in eager:
             self._add_eager(
                 each, called if each is call else None, has_body=any(not visit.is_guest for visit in visits)
@@ -166,6 +167,16 @@ class _Builder:
         if not visit.is_guest and not is_closed:
             self._mark_ends(members[0])
 
+    def _link_guests(self, visits: Sequence[Visit]) -> None:
+        """A function that was first traced on its own lies outside the graph that later calls it."""
+        graphs, fed = self._program.functions.graphs, {target for target, _ in self._wires}
+        guests = [visit for visit in visits if visit.is_guest and not graphs[visit.function].is_dataset_function]
+        calls = [name for name, node in self._nodes.items() if is_nested_call(name, node.op_type) and name not in fed]
+        if len(guests) == len(calls) == 1:
+            guest, prefix = graphs[guests[0].function], node_prefix(self._program, guests[0])
+            for wire in returns(guest, guest.outputs(), calls[0], 0):
+                self._connect(wire._replace(source=prefix + wire.source))
+
     def _mark_ends(self, graph: Graph) -> None:
         """No execution tells what went in and came out."""
         self._roles |= {graph.node_names[name]: "feed" for name in graph.placeholders()}
@@ -192,7 +203,15 @@ class _Builder:
         if each.is_result:
             self._roles[name] = "result"
         outputs = body.outputs() if body else []
-        if body and len(outputs) >= each.output_count:
+        if body and each.op_type.startswith("__forward_"):
+            for wire in returns(body, outputs[: each.output_count], name, 0):
+                self._connect(wire)
+            kept = kept_for_gradient(body, self._program.functions.graphs.values(), each.output_count - len(outputs))
+            for slot, source_name in enumerate(kept, len(outputs)):
+                self._connect(Wire(body.node_names[source_name], 0, name, slot, target_slot=slot))
+            if len(outputs) + len(kept) < each.output_count:
+                self._add_unseen(f"{name}/body", "unlinked", name, each.output_count + len(each.sources))
+        elif body and len(outputs) >= each.output_count:
             for wire in returns(body, outputs[len(outputs) - each.output_count :], name, 0):
                 self._connect(wire)
         elif each.is_call and has_body:

@@ -1,7 +1,7 @@
 """Works out how values cross into and out of loops, branches and nested calls, which no record tells."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dumpdb.formats.debugger_v2.functions import Graph, Op
@@ -31,16 +31,35 @@ def wires(graph: Graph) -> Iterator[Wire]:
         elif op.op_type in _BRANCHES:
             yield from _branches(graph, name, op)
     # A nested call has no record, but its outputs are named as inputs. Its arguments stay unknown.
-    calls = [name for name, op in graph.ops.items() if op.op_type is None and _NESTED_CALL.fullmatch(name)]
+    calls = [name for name, op in graph.ops.items() if is_nested_call(name, op.op_type)]
     callees = [inner for inner in graph.inner if not inner.is_control_flow]
+    if len(calls) > len(callees):  # The gradients of the calls follow, last first.
+        callees += [inner for each in reversed(callees) for inner in each.inner if inner.name.startswith("__backward_")]
     if len(calls) == len(callees):
         for call, callee in zip(calls, callees, strict=True):
             yield from returns(callee, callee.outputs(), names[call], 0)
 
 
+def is_nested_call(name: str, op_type: str | None) -> bool:
+    return op_type is None and bool(_NESTED_CALL.fullmatch(name))
+
+
 def returns(inner: Graph, outputs: Sequence[str], target: str, first_index: int) -> Iterator[Wire]:
     for slot, output in enumerate(outputs):
         yield Wire(inner.node_names[output], 0, target, first_index + slot, target_slot=slot)
+
+
+def kept_for_gradient(function: Graph, graphs: Iterable[Graph], count: int) -> list[str]:
+    """The ops behind a taped call's extra outputs, if all are known. Its gradient's last Placeholders end in them."""
+    named = re.compile(rf"__backward_{re.escape(function.name)}_[0-9]+")
+    gradient = next((graph for graph in graphs if graph.time >= function.time and named.fullmatch(graph.name)), None)
+    if gradient is None or count <= 0:
+        return []
+    kept = [
+        max((name for name in function.ops if placeholder.endswith(f"/{name}")), key=len, default="")
+        for placeholder in gradient.placeholders()[-count:]
+    ]
+    return kept if len(kept) == count and all(kept) else []
 
 
 def _inner_graphs(graph: Graph, op_name: str, kinds: str) -> list[Graph]:
