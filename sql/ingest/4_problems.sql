@@ -29,16 +29,31 @@ strangers AS (
     WHERE s.graph_id IS NOT NULL AND (s.op_type IS NULL OR s.device = '')
         AND (s.graph_id, s.device, s.node_name) NOT IN (SELECT (graph_id, device, node_name) FROM nodes)
 ),
--- Where each tensor has a file, a consumer waits for those of its inputs, except at a Merge and after Enter and NextIteration.
-waits AS (
-    SELECT DISTINCT src.tensor_id AS src_id, dst.tensor_id AS dst_id, src.node_name AS src_node, src.output_slot,
-        dst.node_name AS dst_node
+-- Where each tensor has a file, an op waits for those of its watched inputs. A Merge needs only one input.
+-- A fetch has no row of its own, and so no dst_id; an input that no run has dumped has no src_id.
+waits AS MATERIALIZED (
+    SELECT DISTINCT e.graph_id, src.tensor_id AS src_id, dst.tensor_id AS dst_id, e.src_node, e.src_slot, e.dst_node,
+        src.op_type NOT IN ('Enter', 'RefEnter', 'NextIteration', 'RefNextIteration') AS is_timed
     FROM edges e
-    JOIN numbered src ON src.graph_id = e.graph_id AND src.device = e.src_device AND src.node_name = e.src_node
-        AND src.output_slot = e.src_slot
-    JOIN numbered dst ON dst.graph_id = e.graph_id AND dst.device = e.dst_device AND dst.node_name = e.dst_node
-    WHERE e.kind = 'data' AND src.stamped AND NOT src.mute_if_healthy AND dst.op_type NOT IN ('Merge', 'RefMerge')
-        AND src.op_type NOT IN ('Enter', 'RefEnter', 'NextIteration', 'RefNextIteration')
+    JOIN nodes n ON n.graph_id = e.graph_id AND n.device = e.dst_device AND n.node_name = e.dst_node
+    SEMI JOIN watches w ON w.graph_id = e.graph_id AND w.device = e.src_device AND w.node_name = e.src_node
+        AND w.output_slot = e.src_slot AND NOT w.mute_if_healthy
+    LEFT JOIN numbered src ON src.graph_id = e.graph_id AND src.device IN (e.src_device, '')
+        AND src.node_name = e.src_node AND src.output_slot = e.src_slot
+    LEFT JOIN numbered dst ON dst.graph_id = e.graph_id AND dst.device = e.dst_device AND dst.node_name = e.dst_node
+    WHERE e.kind = 'data' AND e.graph_id IN (SELECT graph_id FROM numbered WHERE stamped)
+        AND n.op_type NOT IN ('Merge', 'RefMerge') AND (dst.tensor_id IS NOT NULL OR n.role = 'fetch')
+),
+-- Only what is out of order, or missing.
+unmet AS MATERIALIZED (
+    SELECT needs.*, src.timestamp AS src_timestamp
+    FROM (
+        SELECT dst.run_id, dst.timestamp, w.* FROM waits w JOIN firsts dst ON dst.tensor_id = w.dst_id
+        UNION ALL
+        SELECT r.run_id, NULL, w.* FROM waits w JOIN checked r USING (graph_id) WHERE w.dst_id IS NULL AND r.tensor_count > 0
+    ) needs
+    LEFT JOIN firsts src ON src.tensor_id = needs.src_id AND src.run_id = needs.run_id
+    WHERE src.timestamp IS NULL OR needs.is_timed AND needs.timestamp < src.timestamp
 ),
 findings(run_id, severity, kind, message) AS (
     SELECT run_id, 'loss', 'empty_run', 'The run dumped no tensors, so nothing is known of it. Check that it watched '
@@ -67,14 +82,20 @@ findings(run_id, severity, kind, message) AS (
         || 'Another session or thread may have dumped into this directory.'
     FROM strangers WHERE device_has_graph AND NOT on_several AND graph_id IN (SELECT graph_id FROM watches)
     UNION ALL
-    SELECT dst.run_id, 'note', 'causality_violated', format(
+    SELECT run_id, 'note', 'causality_violated', format(
         'Causality violated in timing relations of debug dumps: {} ({}) was dumped before its input {}:{} ({}).',
-        w.dst_node, dst.timestamp, w.src_node, w.output_slot, src.timestamp
+        dst_node, timestamp, src_node, src_slot, src_timestamp
     )
-    FROM waits w
-    JOIN firsts dst ON dst.tensor_id = w.dst_id
-    JOIN firsts src ON src.tensor_id = w.src_id AND src.run_id = dst.run_id
-    WHERE dst.timestamp < src.timestamp
+    FROM unmet WHERE src_timestamp IS NOT NULL
+    UNION ALL
+    SELECT run_id, 'loss', 'missing_tensor', format(
+        'Watched tensors that the run needed have no file: {}, such as {}. The run was cut short, or the copy is not whole.',
+        count(DISTINCT (src_node, src_slot)), min(src_node || ':' || src_slot)
+    )
+    FROM unmet
+    WHERE src_timestamp IS NULL  -- A damaged file has been reported already.
+        AND run_id NOT IN (SELECT run_id FROM stored_problems WHERE severity = 'loss' AND run_id IS NOT NULL)
+    GROUP BY run_id
 )
 SELECT p.dump, p.part_id, f.run_id, true, path_below(p.directory, ''), f.severity, f.kind, f.message
 FROM findings f JOIN checked r USING (run_id) JOIN settling p USING (part_id);

@@ -73,7 +73,7 @@ def _caveats(origin: Row, unseen_inputs: list[str], route: Route) -> list[str]:
         caveats.append("No graph has this node, so its inputs are unknown.")
     elif CALLS.fullmatch(origin.op_type):
         caveats.append("The body of this function was not dumped, so the op at fault is not seen.")
-    elif unseen_inputs and origin.op_type != "ReadVariableOp":
+    elif unseen_inputs and origin.op_type != "ReadVariableOp" and (origin.op_type, holds(origin)) != ("Log", "-Inf"):
         names = ", ".join(map(fed_name, unseen_inputs[:_NAMES_SHOWN])) + ", ..." * (len(unseen_inputs) > _NAMES_SHOWN)
         caveats.append(
             f"It may have been given a bad value by {names}, which the dump does not show (unwatched or lost)."

@@ -42,7 +42,10 @@ class Trace:
 
     def __init__(self, session: Session, starts: Sequence[Start]) -> None:
         self.run = starts[0].run
-        self.origins = session.rows(f"FROM why_origins ORDER BY rank LIMIT {_MOST_ORIGINS}")
+        self.origins = session.rows(f"""
+            FROM why_origins QUALIFY rank = min(rank) OVER (PARTITION BY tensor_id)  -- One turn of a loop is enough.
+            ORDER BY rank LIMIT {_MOST_ORIGINS}
+            """)
         self._tensors = {row.id: row for row in session.rows("FROM why_tensors SEMI JOIN why_traced USING (id)")}
         ids = {(row.device, row.node_name, row.output_slot, row.occurrence): row.id for row in self._tensors.values()}
         links: defaultdict[int, list[Row]] = defaultdict(list)
