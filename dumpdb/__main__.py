@@ -3,9 +3,26 @@
 import atexit
 import gc
 import os
+import signal
+import sys
+
+
+def _stop_at_once(*_: object) -> None:
+    """Ctrl-C where no command can catch it, as during imports. The database survives an end at any moment."""
+    os.write(2, b"Interrupted.\n")
+    os._exit(130)
+
+
+def _on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+    if unraisable.exc_type is KeyboardInterrupt:  # In a finalizer, where Python would print it and carry on.
+        _stop_at_once()
+    sys.__unraisablehook__(unraisable)
 
 
 def main() -> None:
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, _stop_at_once)
+    sys.unraisablehook = _on_unraisable
     quick_status: list[int] = []
     # Registered first, it runs last. All that it skips is freeing the libraries, a tenth of a second.
     atexit.register(lambda: os._exit(quick_status[0]) if quick_status else None)

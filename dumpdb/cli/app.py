@@ -1,14 +1,18 @@
 """The command group: one place for errors, warnings and exit statuses."""
 
 import os
+import signal
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from dumpdb import __version__
-from dumpdb.errors import DumpdbError, DumpdbWarning, IncompleteDumpError
+from dumpdb.errors import DumpdbError, DumpdbWarning, IncompleteDumpError, InputError
 from dumpdb.text import printable
 
 CHECK_FAILED, UNUSABLE, INTERRUPTED = 1, 2, 130
@@ -17,6 +21,32 @@ CHECK_FAILED, UNUSABLE, INTERRUPTED = 1, 2, 130
 def say(message: str) -> None:
     """Everything but rows goes to stderr."""
     click.echo(printable(message), err=True)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ctrl-C leaves as KeyboardInterrupt, though DuckDB and imports of extensions turn it into errors of their own."""
+    previous, pressed = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        pressed.append(True)
+        signal.signal(signal.SIGINT, previous)  # A second Ctrl-C does not wait for the cleaning up.
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except (click.exceptions.Exit, IncompleteDumpError, InputError):  # --follow ends by Ctrl-C, and then reports.
+        raise
+    except Exception:
+        if pressed:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 class _Commands(click.Group):
@@ -29,7 +59,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with warnings.catch_warnings():
+            with _interruptible(), warnings.catch_warnings():
                 warnings.simplefilter("always", DumpdbWarning)
                 warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
                 try:
@@ -45,10 +75,7 @@ class _Commands(click.Group):
         except OSError as error:
             say(f"Error: {error.filename or 'The output'} cannot be used: {error.strerror or error}.")
             ctx.exit(UNUSABLE)
-        except (KeyboardInterrupt, RuntimeError) as error:
-            # DuckDB turns Ctrl-C during a query into a RuntimeError.
-            if isinstance(error, RuntimeError) and "interrupted" not in str(error).lower():
-                raise
+        except KeyboardInterrupt:
             say("Interrupted.")
             ctx.exit(INTERRUPTED)
 

@@ -68,10 +68,14 @@ def index(store: Store, roots: Sequence[str], options: Options) -> list[IngestSu
 @contextmanager
 def writing(store: Store) -> Iterator[duckdb.DuckDBPyConnection]:
     try:
-        with store.connect(write=True) as connection:
+        with store.writing() as connection:
             if store.path:
                 connection.execute(f"SET memory_limit = '{_DUCKDB_MEMORY}'")
             yield connection
+    except RuntimeError as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):  # DuckDB's form of Ctrl-C during a query.
+            raise KeyboardInterrupt from None
+        raise
     except (
         duckdb.IOException,
         duckdb.TransactionException,
@@ -80,7 +84,7 @@ def writing(store: Store) -> Iterator[duckdb.DuckDBPyConnection]:
     ) as error:
         raise StoreError(
             f"{store.path or 'The database'} cannot be written: {first_line(error)}. "
-            "What it held is unharmed. Make room and run the command again."
+            "What it held is unharmed. Make room, keep any .wal file beside it, and run the command again."
         ) from error
 
 

@@ -1,8 +1,9 @@
 """Connections to a database. DuckDB lets one process write or many read, so each is held as briefly as can be."""
 
 import os
-import shutil
+import stat
 import tempfile
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,10 +13,11 @@ from contextlib import ExitStack, contextmanager, suppress
 import duckdb
 
 from dumpdb.errors import BusyError, StoreError
-from dumpdb.store import versions
+from dumpdb.store import drafts, versions
+from dumpdb.store.schema import literal
 
 WAIT_SECONDS = 10.0
-_OLDEST_DUCKDB = "v1.5.0"  # Python 3.10 has no DuckDB 2, and must be able to open the file too.
+_HEADER_BYTES = 3 * 4096  # Before the first block.
 _MAGIC_AT, _MAGIC = 8, b"DUCK"
 _BUSY_SIGNS = ("lock", "different configuration", "file handle conflict", "used by another process", "already open")
 
@@ -34,6 +36,12 @@ class Store(ABC):
     def preparing(self) -> Iterator[None]:
         """For a caller that is likely to write soon, and has other work to do first."""
         yield
+
+    @contextmanager
+    def writing(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        """A connection for the only writer. If the block ends without an error, its commits are stored."""
+        with self.connect(write=True) as connection:
+            yield connection
 
 
 class MemoryStore(Store):
@@ -59,21 +67,40 @@ class FileStore(Store):
         self._draft: Future[str] | None = None
 
     def connect(self, write: bool = False) -> duckdb.DuckDBPyConnection:
-        if write and not os.path.exists(self.path):
-            self._create()
-        else:
-            self._check_magic()
-            # Opening a file for writing can change it, so whose it is gets settled read-only.
-            connection = self._open(read_only=True)
+        if write:
+            drafts.clear_abandoned(self.path)
+            if not os.path.exists(self.path):
+                self._create()
+        self._check_magic()
+        # Opening a file for writing can change it, so whose it is gets settled read-only.
+        with ExitStack() as probe:
+            connection = probe.enter_context(self._open(read_only=True))
             try:
-                versions.stored_version(connection, self._shown)
-            except BaseException:
-                connection.close()
-                raise
-            if not write:
-                return connection
-            connection.close()
-        return self._open(read_only=False)
+                is_old = versions.stored_version(connection, self._shown) < versions.FORMAT_VERSION
+                if not (write or is_old):
+                    _spill_privately(connection)
+                    probe.pop_all()
+                    return connection
+                self._check_length(connection)
+            except (duckdb.IOException, duckdb.SerializationException) as error:
+                raise self._damaged(first_line(error)) from error
+        if is_old:
+            self._migrate()
+        return self._open(read_only=False) if write else self.connect()
+
+    @contextmanager
+    def writing(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        # DuckDB's lock keeps out other processes only. Two threads would share the file, and hand out the same ids.
+        turn = _writers_turns.setdefault(os.path.realpath(self.path), threading.Lock())
+        if not turn.acquire(timeout=_seconds_to_wait()):
+            raise self._busy()
+        try:
+            with self.connect(write=True) as connection:
+                yield connection
+                # Closing would do this too, but says nothing when it fails, and leaves the rows in the log alone.
+                connection.execute("CHECKPOINT")
+        finally:
+            turn.release()
 
     def close(self) -> None:
         """Nothing is held between calls."""
@@ -85,38 +112,68 @@ class FileStore(Store):
             yield
             return
         with ExitStack() as scratch, ThreadPoolExecutor(1) as background:
-            self._draft = background.submit(self._write_draft, scratch)
+            self._draft = background.submit(drafts.write, self.path, scratch)
             try:
                 yield
             finally:
                 self._draft = None
 
-    def _write_draft(self, scratch: ExitStack) -> str:
-        directory = scratch.enter_context(
-            tempfile.TemporaryDirectory(prefix=".dumpdb-", dir=os.path.dirname(self.path))
-        )
-        draft = os.path.join(directory, "draft.duckdb")
-        with duckdb.connect(draft, config={"storage_compatibility_version": _OLDEST_DUCKDB}) as connection:
-            versions.initialise(connection)
-            connection.execute("CHECKPOINT")
-        return draft
-
     def _create(self) -> None:
-        """Builds the file beside its place and moves it there, so that no half-made database is ever seen."""
         try:
             with ExitStack() as scratch:
-                draft = self._draft.result() if self._draft else self._write_draft(scratch)
-                _publish(draft, self.path)
-                shutil.rmtree(os.path.dirname(draft))
+                drafts.publish(self._draft.result() if self._draft else drafts.write(self.path, scratch), self.path)
         except (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
             cause = error.strerror if isinstance(error, OSError) else first_line(error)
             raise StoreError(f"{self._shown} cannot be created: {cause}. Name another file with --db.") from error
+
+    def _migrate(self) -> None:
+        if not (os.access(self.path, os.W_OK) and os.access(os.path.dirname(os.path.realpath(self.path)), os.W_OK)):
+            raise StoreError(
+                f"{self._shown} is in an older format, and is read-only, so it cannot be upgraded. "
+                "Copy it to a place where you can write, and use the copy."
+            )
+        try:
+            with self._open(read_only=False) as connection:
+                versions.migrate(connection, self._shown)
+        except duckdb.Error as error:
+            raise StoreError(
+                f"{self._shown} cannot be upgraded to format {versions.FORMAT_VERSION}: {first_line(error)}. "
+                "What it held is unharmed. Try again, or ingest into another file with --db."
+            ) from error
+
+    def _check_length(self, connection: duckdb.DuckDBPyConnection) -> None:
+        """DuckDB misses a block only when it reads it, and would write on past the end of a file that was cut."""
+        ((block_size, blocks),) = connection.execute(
+            "SELECT block_size, total_blocks FROM pragma_database_size() WHERE database_name = current_database()"
+        ).fetchall()
+        present = (os.path.getsize(self.path) - _HEADER_BYTES) // block_size
+        if present >= blocks:
+            return
+        # A whole file is shorter too, once DuckDB has dropped free blocks from its end.
+        tables = connection.execute("SELECT table_name FROM duckdb_tables() WHERE schema_name = 'main'").fetchall()
+        used = ["SELECT block_id FROM pragma_metadata_info()"] + [
+            f"SELECT unnest([block_id] || additional_block_ids) FROM pragma_storage_info({literal(_quoted(table))})"
+            for (table,) in tables
+        ]
+        if connection.execute(f"FROM ({' UNION ALL '.join(used)}) WHERE block_id >= ? LIMIT 1", [present]).fetchall():
+            raise self._damaged("its end is missing")
+
+    def _damaged(self, cause: str) -> StoreError:
+        return StoreError(f"{self._shown} is damaged: {cause}. Copy it again, or ingest into another file with --db.")
+
+    def _busy(self) -> BusyError:
+        return BusyError(
+            f"{self._shown} is in use by an ingest, a DuckDB shell or a relation that is still alive. "
+            "Try again when that has ended, or set DUMPDB_WAIT to the seconds to wait."
+        )
 
     def _check_magic(self) -> None:
         """DuckDB would open a CSV, Parquet or SQLite file too."""
         try:
             # Closing a file drops this process's POSIX locks on it, so one known to be DuckDB's is left alone.
             identity = (status := os.stat(self.path)).st_dev, status.st_ino, self.path
+            if not stat.S_ISREG(status.st_mode):
+                raise StoreError(f"{self._shown} is not a file. Name a database with --db.")
             if identity in _duckdb_files:
                 return
             with open(self.path, "rb") as file:
@@ -132,7 +189,7 @@ class FileStore(Store):
         _duckdb_files.add(identity)
 
     def _open(self, read_only: bool) -> duckdb.DuckDBPyConnection:
-        deadline = time.monotonic() + float(os.environ.get("DUMPDB_WAIT", WAIT_SECONDS))
+        deadline = time.monotonic() + _seconds_to_wait()
         while True:
             try:
                 return _quiet(duckdb.connect(self.path, read_only=read_only))
@@ -144,30 +201,36 @@ class FileStore(Store):
                         f"{self._shown} cannot be opened: {first_line(error)}. Ingest into another file with --db."
                     ) from error
                 if time.monotonic() > deadline:
-                    raise BusyError(
-                        f"{self._shown} is in use by an ingest, a DuckDB shell or a relation that is still alive. "
-                        "Try again when that has ended, or set DUMPDB_WAIT to the seconds to wait."
-                    ) from error
+                    raise self._busy() from error
                 time.sleep(0.02)
 
 
 _duckdb_files: set[tuple[int, int, str]] = set()
+_writers_turns: dict[str, threading.Lock] = {}
 
 
 def first_line(error: Exception) -> str:
     return str(error).partition("\n")[0].rstrip(".")
 
 
-def _publish(draft: str, path: str) -> None:
-    """Leaves a database alone that another process made meanwhile."""
-    with suppress(FileNotFoundError):
-        if not os.path.exists(path):
-            os.remove(path + ".wal")  # The log of a deleted database must not be replayed into the new one.
-    try:
-        os.link(draft, path)
-    except OSError:  # The file is there by now, or the file system has no hard links.
-        if not os.path.exists(path):
-            os.replace(draft, os.path.realpath(path))
+def _seconds_to_wait() -> float:
+    text = os.environ.get("DUMPDB_WAIT") or str(WAIT_SECONDS)
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return min(float(text), threading.TIMEOUT_MAX)
+    raise StoreError(f"DUMPDB_WAIT is '{text}'. Set it to a number of seconds.")
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _spill_privately(connection: duckdb.DuckDBPyConnection) -> None:
+    """By default all readers of a file spill into one folder beside it, which may be read-only too."""
+    # There may be no temporary directory, or another connection of this process has spilled already.
+    with suppress(FileNotFoundError, duckdb.NotImplementedException):
+        directory = os.path.join(tempfile.gettempdir(), f"dumpdb-spill-{os.urandom(8).hex()}")
+        connection.execute(f"SET temp_directory = {literal(directory)}")
 
 
 def _quiet(connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnection:

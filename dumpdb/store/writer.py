@@ -42,7 +42,11 @@ class Writer:
         self._changed: set[int] = set()
         self._finished: list[tuple[int, str, str, str, str, str]] = []
         self._given_graph_id: int | None = None
-        self._reopens = self._has_code = False
+        self._has_code = False
+        # An ingest that was stopped may have left graphs that no run has.
+        self._may_orphan_graphs = bool(
+            connection.execute("FROM stored_problems WHERE dump = ? AND kind = ?", [dump, UNFINISHED[2]]).fetchall()
+        )
         self._parts = self._known_parts()
         (self._last_part_id,) = connection.execute("SELECT coalesce(max(part_id), 0) FROM stored_parts").fetchall()[0]
         self._first_new_part_id = self._last_part_id + 1
@@ -147,13 +151,13 @@ class Writer:
                 execute(f"INSERT INTO {name} FROM staged_{name} ANTI JOIN {name} USING (graph_id)")
             execute(script("ingest/1_runs"))
             if any(part_id < self._first_new_part_id for part_id, *_ in self._finished):
-                self._reopens = True
+                self._may_orphan_graphs = True
                 execute(script("ingest/2_reopen"))
             execute(script("ingest/3_place"))
             execute(script("ingest/4_problems"))
             if self._has_code:
                 execute(script("ingest/code"))
-        if last and (self._reopens or self._given_graph_id is not None):
+        if last and (self._may_orphan_graphs or self._given_graph_id is not None):
             execute(script("ingest/prune"))
         self._connection.commit()
         if not last:
