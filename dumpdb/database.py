@@ -361,6 +361,14 @@ class Database:
         with self._measured_session(Scope(dump, run)) as session:
             return export_parquet(session, directory, Scope(dump, run), partition)
 
+    def relocate(self, dump: str, root: str | os.PathLike[str]) -> None:
+        """Points a dump at the directory, archive or URL where it now is. A sample of its files must be there."""
+        from dumpdb.indexing.relocation import relocate
+
+        with self._session() as session:
+            session.check(Scope(dump))
+        relocate(self._store, dump, os.fspath(root))
+
     def _select(self, selection: Selection) -> Answer[Datum]:
         if isinstance(selection.filter, str) and selection.filter in self._filters:
             selection = replace(selection, filter=self._filters[selection.filter])

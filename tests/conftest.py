@@ -5,6 +5,14 @@ import pytest
 from tests import support
 
 
+@pytest.fixture(autouse=True)
+def archive_cache(tmp_path_factory, monkeypatch):
+    """Keeps unpacked archives out of the user's own cache."""
+    cache = tmp_path_factory.getbasetemp() / "cache"
+    monkeypatch.setenv("DUMPDB_CACHE", str(cache))
+    return cache
+
+
 @pytest.fixture(scope="session")
 def corpus():
     """The unpacked tfdbg corpus, with dumps/<release>/<scenario> and answers/. Copy a dump before changing it."""

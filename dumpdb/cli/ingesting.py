@@ -58,7 +58,8 @@ def ingest(
 ) -> None:
     """Index dumps. Run again, it adds only what is new.
 
-    ROOT is one run, a directory of runs, or a tree of those: a path, or an s3://, gs:// or hdfs:// URL.
+    ROOT is one run, a directory of runs, or a tree of those: a directory, a tar or zip file, or an s3://, gs:// or
+    hdfs:// URL.
     """
     how |= {"database": database, "stats": not no_stats}
     if follow:
@@ -74,6 +75,19 @@ def ingest(
             say(_describe(summary, database))
     if strict:
         api.require_whole(summaries)
+
+
+@cli.command()
+@click.argument("dump")
+@click.argument("root")
+@options.database_path
+def relocate(dump: str, root: str, database: str) -> None:
+    """Point a dump at its new place.
+
+    ROOT is a directory, an archive or a URL. It is refused unless a sample of the dump's files is found there.
+    """
+    api.open(database).relocate(dump, root)
+    say(f"Dump '{dump}' is now read from {shown(root)}.")
 
 
 def _follow(roots: tuple[str, ...], until: str | None, output_format: str, **how: Any) -> list["IngestSummary"]:

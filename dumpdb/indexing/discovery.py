@@ -8,12 +8,11 @@ from dumpdb.errors import InputError
 from dumpdb.formats import FORMAT_NAMES, format_named
 from dumpdb.formats.interface import Claim, Part
 from dumpdb.formats.problems import Problem, stray, unlisted
+from dumpdb.formats.tfdbg.discovery import names_a_directory
 from dumpdb.sources.base import Listing, Source
 from dumpdb.sources.links import LinkGuard
 
 MOST_STRAYS_LISTED = 1000
-# Archivers and file servers mirror the tree in these, with files of their own.
-_SHADOW_DIRECTORIES = ("__MACOSX", "@eaDir", ".AppleDouble", ".snapshot", ".zfs")
 
 
 @dataclass
@@ -28,7 +27,8 @@ class Discovery:
         if self.parts:
             return
         if unreadable := [problem for problem in self.problems if problem.severity == "loss"]:
-            raise InputError(f"{self.source.full_path(unreadable[0].path)}: {unreadable[0].message}")
+            path, message = unreadable[0].path, unreadable[0].message
+            raise InputError(f"{self.source.full_path(path) if path else shown}: {message}")
         if self.is_empty:
             raise InputError(f"{shown} is empty. Check that the job ran, and that it dumped here and not elsewhere.")
         raise InputError(
@@ -38,16 +38,16 @@ class Discovery:
 
 
 def discover(source: Source, executor: Executor) -> Discovery:
-    links = LinkGuard(source.location)
+    links = LinkGuard(source.full_path(""))
     parts: dict[tuple[str, str, str], Part] = {}
-    problems: list[Problem] = []
+    problems = [Problem("", "loss", *loss) for loss in source.losses()]
     strays: list[str] = []
     level, is_empty = [""], True
     while level:
         listings = list(executor.map(source.scan, level))
         for listing in listings:
             problems += [unlisted(*failure) for failure in listing.failures]
-            listing.directories = [path for path in links.directories(source, listing) if not _is_shadow(path)]
+            listing.directories = links.directories(source, listing)
         claims = executor.map(partial(_claim, source), level, listings)
         level = []
         for listing, claim in zip(listings, claims, strict=True):
@@ -58,6 +58,9 @@ def discover(source: Source, executor: Executor) -> Discovery:
             is_empty = is_empty and not listing.files
     whole = _outermost(parts)
     strays = sorted(path for path in strays if not _owner(path, whole))
+    broken = _broken_links(source, strays)
+    problems += [unlisted(path, "it is a link that leads nowhere") for path in sorted(broken)]
+    strays = [path for path in strays if path not in broken]
     return Discovery(source, links, list(whole.values()), problems + _stray_notes(strays), is_empty)
 
 
@@ -70,8 +73,10 @@ def _claim(source: Source, directory: str, listing: Listing) -> Claim:
     return found
 
 
-def _is_shadow(directory: str) -> bool:
-    return directory.rpartition("/")[2] in _SHADOW_DIRECTORIES
+def _broken_links(source: Source, strays: list[str]) -> set[str]:
+    """A link to a run or device directory that has gone is listed as a file, but is no mere stray."""
+    suspects = [path for path in strays if names_a_directory(path)]
+    return {path for path, stamp in zip(suspects, source.stamps(suspects), strict=True) if stamp is None}
 
 
 def _outermost(parts: dict[tuple[str, str, str], Part]) -> dict[tuple[str, str], Part]:

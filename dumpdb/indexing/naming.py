@@ -7,6 +7,8 @@ import duckdb
 
 from dumpdb.errors import InputError
 
+_ARCHIVE_EXTENSION = re.compile(r"(?<=[^/])\.(?:tar(?:\.gz|\.xz)?|tgz|txz|zip)$", re.IGNORECASE)
+
 
 def dump_name(connection: duckdb.DuckDBPyConnection, given_root: str, location: str, wanted: str | None) -> str:
     """The name that the root already has, or its base name with parents added until no other dump has it."""
@@ -21,6 +23,8 @@ def dump_name(connection: duckdb.DuckDBPyConnection, given_root: str, location: 
     if known := [name for name, root in roots.items() if root == location]:
         return str(known[0])
     spelled = given_root if "://" in given_root else os.path.abspath(given_root)
+    if os.path.isfile(location):
+        spelled = _ARCHIVE_EXTENSION.sub("", spelled)
     parts = [part for part in re.split(rf"[/{re.escape(os.sep)}]", spelled) if part]
     candidates = ["/".join(parts[-length:]) for length in range(1, len(parts) + 1)] + [location]
     candidates += [f"{location} ({number})" for number in range(2, len(roots) + 2)]

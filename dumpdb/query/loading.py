@@ -1,31 +1,32 @@
 """Reads a tensor's values from the dump, and makes sure that they are the ones that were indexed."""
 
+import shlex
 from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from dumpdb.errors import StorageError, TensorUnavailableError
+from dumpdb.errors import InputError, StorageError, TensorUnavailableError
 from dumpdb.formats import format_named
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.slices import read_slice
 from dumpdb.formats.statistics import STREAM_BYTES
 from dumpdb.formats.values import StoredTensor, checksum, to_array
 from dumpdb.query.datum import Datum
-from dumpdb.sources import recorded_source
+from dumpdb.sources import recorded_source, shown
 from dumpdb.sources.base import Source, Stamp, reason
 
 _ALWAYS_WHOLE_BYTES = 4 << 20
 _MOST_VERIFIED = 10_000
-_verified: set[tuple[str, str, int, int, Stamp]] = set()  # Large tensors of copied files, found to be unchanged.
+_verified: set[tuple[str, str, int, int, Stamp, int]] = set()  # Large tensors of copied files, found to be unchanged.
 
 
 def load(datum: Datum, index: Any = ...) -> NDArray[Any]:
     if not datum.can_load:
         raise TensorUnavailableError(f"{datum.tensor_name} cannot be loaded. {datum.why_no_values()}")
-    source = recorded_source(datum.root)
     try:
+        source = recorded_source(datum.root)
         tensor = locate(source, datum)
         if not tensor.initialized:
             raise TensorUnavailableError(f"{datum.tensor_name} was uninitialized in run {datum.run}: it has no values.")
@@ -42,11 +43,11 @@ def load(datum: Datum, index: Any = ...) -> NDArray[Any]:
                 file.readinto(content)  # type: ignore[attr-defined]
                 return _select(datum, tensor, content, index)
             if datum.measured:
-                _verify_once(datum, source.stamp(datum.path), file, tensor)
+                _verify_once(datum, source, file, tensor)
             return read_slice(file, tensor, index)
     except (FileNotFoundError, NotADirectoryError) as error:
         raise _gone(datum) from error
-    except StorageError as error:
+    except (InputError, StorageError) as error:
         raise TensorUnavailableError(str(error)) from error
     except OSError as error:
         raise TensorUnavailableError(f"{datum.file_path} cannot be read: {reason(error)}. Make it readable.") from error
@@ -58,8 +59,13 @@ def locate(source: Source, datum: Datum) -> StoredTensor:
     tensor = format_named(datum.format).locate(source, datum.path, datum.file_offset, datum.collision)
     if datum.has_values and (tensor.dtype.name, list(tensor.shape)) != (datum.dtype, datum.shape):
         raise _changed(datum)
+    if datum.has_values and datum.initialized and not tensor.initialized:
+        raise _changed(datum)
     if not datum.measured and source.stamp(datum.path).modified_ns != datum.modified_ns:
-        raise _changed(datum)  # With no checksum to go by, the time is all there is.
+        raise TensorUnavailableError(
+            f"{datum.file_path} has changed since it was ingested, going by its time: --no-stats left no checksum. "
+            "Run `dumpdb ingest` again to index it as it is."
+        )
     return tensor
 
 
@@ -70,10 +76,11 @@ def _select(datum: Datum, tensor: StoredTensor, content: bytearray, index: Any) 
     return array if index is ... else np.asarray(array[index], array.dtype)
 
 
-def _verify_once(datum: Datum, stamp: Stamp, file: BinaryIO, tensor: StoredTensor) -> None:
+def _verify_once(datum: Datum, source: Source, file: BinaryIO, tensor: StoredTensor) -> None:
     """A checksum takes reading the whole tensor. A file untouched since the ingest or the last check needs none."""
-    identity = datum.root, datum.path, tensor.offset, datum.checksum, stamp
-    if stamp.modified_ns == datum.modified_ns or identity in _verified:
+    stamp, touched_ns = source.stamp(datum.path), source.touched_ns(datum.path)
+    identity = datum.root, datum.path, tensor.offset, datum.checksum, stamp, touched_ns
+    if touched_ns == stamp.modified_ns == datum.modified_ns or identity in _verified:
         return
     _verify(datum, _streamed_checksum(file, tensor))
     if len(_verified) >= _MOST_VERIFIED:
@@ -97,12 +104,12 @@ def _verify(datum: Datum, found: int) -> None:
 def _changed(datum: Datum) -> TensorUnavailableError:
     return TensorUnavailableError(
         f"{datum.file_path} has changed since it was ingested. "
-        "Restore it, or run `dumpdb ingest` again to index it as it is."
+        "Restore it, or run `dumpdb ingest` again to index it as it is (touch it first if its time is unchanged)."
     )
 
 
 def _gone(datum: Datum) -> TensorUnavailableError:
     return TensorUnavailableError(
-        f"{datum.file_path} is not there. Dump '{datum.dump}' was expected at {datum.root}; "
-        f"if it has moved, run `dumpdb relocate {datum.dump} NEW_ROOT`."
+        f"{datum.file_path} is not there. Dump '{datum.dump}' was expected at {shown(datum.root)}; "
+        f"if it has moved, run `dumpdb relocate {shlex.quote(datum.dump)} NEW_ROOT`."
     )

@@ -7,6 +7,15 @@ from typing import BinaryIO, NamedTuple
 
 BLOCK_BYTES = 8 << 20
 NOT_READ = -1
+# Archivers and file servers mirror the tree in these, with files of their own.
+SHADOW_DIRECTORIES = frozenset({"__MACOSX", "@eaDir", ".AppleDouble", ".snapshot", ".zfs"})
+
+
+class Loss(NamedTuple):
+    """Something that a source was to hold and does not."""
+
+    kind: str
+    message: str
 
 
 class Stamp(NamedTuple):
@@ -67,6 +76,13 @@ class Source(ABC):
     @abstractmethod
     def stamp(self, path: str) -> Stamp: ...
 
+    def touched_ns(self, path: str) -> int:
+        """When a file last changed, by a clock that its owner cannot set back."""
+        return self.stamp(path).modified_ns
+
+    def losses(self) -> list[Loss]:
+        return []
+
     def read(self, path: str) -> bytes:
         with self.open(path) as file:
             return file.read()
@@ -80,6 +96,7 @@ class Source(ABC):
         found = Listing(directories=list(directories))
         while found.directories and len(found.files) < enough_files:
             found.extend(self.scan(found.directories.pop()))
+        found.files = without_shadows(found.files)
         return found
 
     def read_small(self, paths: Sequence[str], largest: int) -> Iterator[Block]:
@@ -113,6 +130,13 @@ class Source(ABC):
 
 def join(directory: str, name: str) -> str:
     return f"{directory}/{name}" if directory and name else directory or name
+
+
+def without_shadows(paths: list[str]) -> list[str]:
+    joined = "/".join(paths)
+    if not any(name in joined for name in SHADOW_DIRECTORIES):
+        return paths
+    return [path for path in paths if SHADOW_DIRECTORIES.isdisjoint(path.split("/"))]
 
 
 def reason(error: OSError) -> str:

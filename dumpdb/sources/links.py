@@ -2,7 +2,7 @@
 
 from pathlib import PurePath
 
-from dumpdb.sources.base import Listing, Source
+from dumpdb.sources.base import Listing, Source, without_shadows
 
 
 class LinkGuard:
@@ -11,8 +11,10 @@ class LinkGuard:
 
     def directories(self, source: Source, listing: Listing) -> list[str]:
         """The listing's directories, and those of its links that lead where nothing else does."""
-        links = [path for path, target in sorted(listing.links) if self._follows(source.full_path(path), target)]
-        return listing.directories + links
+        # A link named as its target goes before an alias such as `latest`.
+        ordered = sorted(listing.links, key=lambda link: (PurePath(link[0]).name != PurePath(link[1]).name, link))
+        links = [path for path, target in ordered if self._follows(source.full_path(path), target)]
+        return without_shadows(listing.directories + links)
 
     def _follows(self, link: str, target: str) -> bool:
         new = PurePath(target)

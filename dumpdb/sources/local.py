@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from dumpdb.errors import InputError
 from dumpdb.sources import compiled_local
-from dumpdb.sources.base import Block, Listing, Source, Stamp, join, reason
+from dumpdb.sources.base import Block, Listing, Source, Stamp, join, reason, without_shadows
 
 
 @dataclass
@@ -49,22 +49,26 @@ class LocalSource(Source):
     def walk(self, directories: Sequence[str], enough_files: int) -> Listing:
         if not compiled_local.files:
             return super().walk(directories, enough_files)
-        found, unusual = compiled_local.walk(self.location, directories, enough_files)
+        found, unusual = compiled_local.walk(self.full_path(""), directories, enough_files)
         for directory in unusual:
             found.extend(self.scan(directory))
+        found.files = without_shadows(found.files)
         return found
 
     def read_small(self, paths: Sequence[str], largest: int) -> Iterator[Block]:
         if not compiled_local.files:
             return super().read_small(paths, largest)
-        return compiled_local.read_small(self.location, paths, largest)
+        return compiled_local.read_small(self.full_path(""), paths, largest)
 
     def stamps(self, paths: Sequence[str]) -> list[Stamp | None]:
-        return compiled_local.stamps(self.location, paths) if compiled_local.files else super().stamps(paths)
+        return compiled_local.stamps(self.full_path(""), paths) if compiled_local.files else super().stamps(paths)
 
     def open(self, path: str) -> BinaryIO:
         self.stamp(path)  # Opening a named pipe would wait for ever.
         return open(self.full_path(path), "rb")
+
+    def touched_ns(self, path: str) -> int:
+        return os.stat(self.full_path(path)).st_ctime_ns
 
     def stamp(self, path: str) -> Stamp:
         status = os.stat(self.full_path(path))

@@ -33,6 +33,11 @@ def claim(source: Source, directory: str, listing: Listing) -> Claim:
     return found
 
 
+def names_a_directory(path: str) -> bool:
+    name = names.base_name(path)
+    return name.startswith(names.DEVICE_PREFIX) or bool(names.RUN_DIRECTORY.fullmatch(name))
+
+
 def _scope_depth(source: Source, tensors: list[str]) -> int | None:
     """How many of the directories above these files are name scopes. Without metadata files only an event can tell."""
     plain = [path for path in tensors if not names.is_resource_fork(path)]

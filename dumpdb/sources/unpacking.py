@@ -1,0 +1,239 @@
+"""Unpacks a tar or zip file, whatever it holds, without writing outside the destination."""
+
+import errno
+import gzip
+import lzma
+import os
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, cast
+
+from dumpdb.errors import InputError
+from dumpdb.sources.allowance import Allowance
+from dumpdb.sources.base import Loss, reason
+
+_CHUNK_BYTES = 64 << 10
+_MOST_HEADER_BYTES = 1 << 20
+_MOST_LINK_BYTES = 4096
+_MOST_DEPTH = 200
+_MOST_LOSSES_LISTED = 1000
+_ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\0": lzma.open, b"": open}
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, ValueError)
+_BAD_NAME = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENOENT, errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL)
+
+
+class _Skipped(Exception):
+    """Says why a member is left out."""
+
+
+def is_archive(path: str) -> bool:
+    if _start(path).startswith(_ZIP_MAGIC):
+        return True
+    with suppress(*_DAMAGE), _decompressed(path) as stream:
+        return bool(tarfile.TarInfo.frombuf(stream.read(tarfile.BLOCKSIZE), "utf-8", "surrogateescape"))
+    return False
+
+
+def unpack(archive: str, destination: Path) -> list[Loss]:
+    tree = _Tree(destination, os.stat(archive).st_mtime_ns)
+    read = _read_zip if _start(archive).startswith(_ZIP_MAGIC) else _read_tar
+    read(archive, tree, Allowance(archive, str(destination)))
+    tree.make_symlinks()
+    return tree.losses
+
+
+class _Tree:
+    """Symbolic links are made after everything else, so that nothing is written through one."""
+
+    def __init__(self, root: Path, modified_ns: int) -> None:
+        # Members get the archive's time: their own is too coarse to tell that a new archive has changed them.
+        self._root, self._modified_ns = root.resolve(), modified_ns
+        self._symlinks: list[tuple[str, Path, str]] = []
+        self.losses: list[Loss] = []
+
+    @contextmanager
+    def member(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except _Skipped as why:
+            self._skip(name, str(why))
+        except OSError as error:
+            if error.errno not in _BAD_NAME:
+                raise
+            self._skip(name, f"cannot be written ({reason(error)})")
+
+    def add_directory(self, name: str) -> None:
+        self._place(name).mkdir(parents=True, exist_ok=True)
+
+    def add_file(self, name: str, content: IO[bytes]) -> None:
+        path = self.vacated(name)
+        with path.open("xb") as file:
+            try:
+                shutil.copyfileobj(content, file, _CHUNK_BYTES)
+            finally:
+                file.flush()
+                os.utime(path, ns=(self._modified_ns, self._modified_ns))
+
+    def add_hard_link(self, name: str, target: str) -> None:
+        original = self._place(target)
+        if not original.is_file():
+            raise _Skipped("is a link to no file of the archive")
+        if original != self._place(name):
+            os.link(original, self.vacated(name))
+
+    def add_symlink(self, name: str, target: str) -> None:
+        if os.path.isabs(target) or "\0" in target or len(target) > _MOST_LINK_BYTES:
+            raise _Skipped("is a link that leads out of the archive")
+        self._symlinks.append((name, self.vacated(name), target))
+
+    def make_symlinks(self) -> None:
+        for name, path, target in self._symlinks:
+            with self.member(name):
+                path.symlink_to(target)
+        for name, path in [(name, path) for name, path, _ in self._symlinks if self._leads_out(path)]:
+            path.unlink(missing_ok=True)
+            self._skip(name, "is a link that leads out of the archive")
+
+    def vacated(self, name: str) -> Path:
+        """The place for a member. It replaces an earlier one of the same name."""
+        path = self._place(name)
+        if path.is_dir():
+            raise _Skipped("has the name of a directory")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        return path
+
+    def _leads_out(self, link: Path) -> bool:
+        try:
+            return not Path(os.path.realpath(link)).is_relative_to(self._root)
+        except RecursionError:
+            return True
+
+    def _place(self, name: str) -> Path:
+        path = self._root / name
+        parts = PurePosixPath(name).parts
+        if ".." in parts or name.startswith("/") or "\0" in name or not path.is_relative_to(self._root):
+            raise _Skipped("has a name that leads out of the archive")
+        if len(parts) > _MOST_DEPTH:
+            raise _Skipped(f"lies more than {_MOST_DEPTH} directories deep")
+        return path
+
+    def _skip(self, name: str, why: str) -> None:
+        if len(self.losses) < _MOST_LOSSES_LISTED:
+            message = f"The archive's member '{name[:500]}' {why}, and was skipped. If the dump needs it, pack again."
+            self.losses.append(Loss("skipped_member", message))
+
+
+class _TarStream:
+    """tarfile reads a header of any size into memory, and takes a damaged or missing header for the end."""
+
+    def __init__(self, stream: IO[bytes], allowance: Allowance) -> None:
+        self._stream, self._allowance, self._last = stream, allowance, b""
+        self.seek, self.tell, self.seekable = stream.seek, stream.tell, stream.seekable
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MOST_HEADER_BYTES:
+            raise tarfile.ReadError("a header is too large")
+        self._last = self._stream.read(size)
+        return self._last
+
+    def require_end(self) -> None:
+        """Reading to the very end also checks the checksum of a compressed stream."""
+        if self._last != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("its end is missing")
+        while padding := self._stream.read(_CHUNK_BYTES):
+            self._allowance.spend(len(padding), members=0)
+            if padding.strip(b"\0"):
+                raise tarfile.ReadError("data follows its end")
+
+
+def _read_tar(archive: str, tree: _Tree, allowance: Allowance) -> None:
+    with _decompressed(archive) as decompressed:
+        stream = _TarStream(decompressed, allowance)
+        try:
+            with tarfile.open(fileobj=cast(IO[bytes], stream), mode="r:") as tar:
+                while member := tar.next():
+                    tar.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+                    if member.size < 0 or tar.offset <= member.offset:
+                        raise tarfile.ReadError("a size is negative")
+                    allowance.spend(max(member.size, tar.offset - member.offset))
+                    with tree.member(member.name):
+                        _add_tar_member(tar, member, tree)
+            stream.require_end()
+        except (*_DAMAGE, RecursionError, IndexError, OverflowError) as error:
+            message = (
+                f"The archive is cut short or damaged ({error}), so files may be missing or wrong. "
+                "Copy it again and ingest again."
+            )
+            tree.losses.append(Loss("damaged_archive", message))
+
+
+def _add_tar_member(tar: tarfile.TarFile, member: tarfile.TarInfo, tree: _Tree) -> None:
+    if member.isdir():
+        tree.add_directory(member.name)
+    elif member.issym():
+        tree.add_symlink(member.name, member.linkname)
+    elif member.islnk():
+        tree.add_hard_link(member.name, member.linkname)
+    elif member.isreg() and (content := tar.extractfile(member)):
+        tree.add_file(member.name, content)
+    else:
+        raise _Skipped("is neither a file nor a directory")
+
+
+def _read_zip(archive: str, tree: _Tree, allowance: Allowance) -> None:
+    try:
+        packed = zipfile.ZipFile(archive)
+    except (*_DAMAGE, NotImplementedError) as error:
+        raise InputError(
+            f"{archive} is cut short or damaged: its list of members cannot be read. "
+            "Copy it again, or salvage it with `zip -FF`."
+        ) from error
+    with packed:
+        allowance.spend(sum(member.file_size for member in packed.infolist()), len(packed.infolist()))
+        for member in packed.infolist():
+            name = _zip_name(member)
+            with tree.member(name):
+                try:
+                    _add_zip_member(packed, member, name, tree)
+                except (*_DAMAGE, RuntimeError) as error:
+                    tree.vacated(name)
+                    raise _Skipped("is damaged or encrypted") from error
+
+
+def _add_zip_member(packed: zipfile.ZipFile, member: zipfile.ZipInfo, name: str, tree: _Tree) -> None:
+    if name.endswith("/"):
+        tree.add_directory(name)
+        return
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise _Skipped("is compressed by another method than deflate")  # zipfile bounds the memory of no other.
+    with packed.open(member) as content:
+        if stat.S_ISLNK(member.external_attr >> 16):
+            tree.add_symlink(name, os.fsdecode(content.read(_MOST_LINK_BYTES + 1)))
+        else:
+            tree.add_file(name, content)
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """Many archivers write UTF-8 without saying so, which zipfile then reads as code page 437."""
+    with suppress(UnicodeError):
+        return member.filename.encode("cp437").decode()
+    return member.filename
+
+
+def _start(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(8)
+
+
+def _decompressed(path: str) -> IO[bytes]:
+    start = _start(path)
+    opener = next(opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic))
+    return cast(IO[bytes], opener(path, "rb"))
