@@ -11,7 +11,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import dumpdb
-from dumpdb.indexing import cluster
+from dumpdb.indexing import cluster, pipeline
 from tests.support import PUBLIC_TABLES, contents, ingest
 
 
@@ -97,3 +97,19 @@ def test_without_dask(cli, client, roots, monkeypatch):
 def test_what_is_no_executor(roots):
     with pytest.raises(dumpdb.InputError, match="is no executor"):
         ingest(roots, executor=4)
+
+
+@pytest.mark.parametrize("mount_point", [True, False])
+def test_a_worker_that_does_not_see_the_files(client, copy_of, tmp_path, monkeypatch, mount_point):
+    root, discover = copy_of("odd_names"), pipeline.discover
+
+    def unmount_after(*arguments):
+        found = discover(*arguments)
+        root.rename(tmp_path / "elsewhere")
+        if mount_point:
+            root.mkdir()
+        return found
+
+    monkeypatch.setattr(pipeline, "discover", unmount_after)
+    with pytest.raises(dumpdb.DumpdbError, match="Mount it at that path"):
+        ingest(root, executor=client)

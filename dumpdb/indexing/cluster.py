@@ -1,6 +1,8 @@
 """Reading on workers that the user brings: a Dask cluster, or any executor."""
 
+import os
 import pkgutil
+import socket
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from dumpdb import __version__
 from dumpdb.errors import ClusterError, InputError, warn
 from dumpdb.indexing.executors import Workers, workers
+from dumpdb.sources.local import LocalSource
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -88,7 +91,32 @@ class _DaskExecutor(Executor):
 
     def __init__(self, client: Any) -> None:
         self._executor = client.get_executor(pure=False)  # The same call gives another answer once files change.
+        self._roots: list[str] = []
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future: Future[T] = self._executor.submit(partial(fn, *args, **kwargs))
+        # The search of a root begins with its source's `scan`, so this is known before any file is read.
+        source = getattr(fn, "__self__", None)
+        if isinstance(source, LocalSource) and source.location not in self._roots and _has_entries(source.location):
+            self._roots.append(source.location)
+        task = partial(_where_mounted, tuple(self._roots), partial(fn, *args, **kwargs))
+        future: Future[T] = self._executor.submit(task)
         return future
+
+
+def _where_mounted(roots: tuple[str, ...], work: Callable[[], T]) -> T:
+    """Runs with every task, as workers may join late. To one without the mount, a run would look empty."""
+    for root in roots:
+        if not _has_entries(root):
+            raise ClusterError(
+                f"{root} is missing, empty or unreadable for the Dask worker on {socket.gethostname()}. "
+                "Mount it at that path on every machine, or give a URL."
+            )
+    return work()
+
+
+def _has_entries(directory: str) -> bool:
+    try:
+        with os.scandir(directory) as entries:
+            return any(entries)
+    except OSError:
+        return False
