@@ -196,3 +196,24 @@ def test_a_copied_tensor_is_verified_once_until_it_changes(copy_of, monkeypatch)
     shutil.rmtree(datum.root)
     with pytest.raises(dumpdb.TensorUnavailableError, match="is not there"):
         datum.get_tensor(0)
+
+
+@pytest.mark.parametrize("marker", ["/", "_$folder$", ""])
+def test_directory_markers_and_odd_keys(server, dumps, marker):
+    """Consoles, Hadoop and copies from Azure each keep an empty object for a directory."""
+    root, prefix = dumps / "nested_scopes", f"é+%20&#'{len(marker)}"
+    server.upload(root, prefix)
+    for directory in ["", *(f"/{path.relative_to(root)}" for path in root.rglob("*") if path.is_dir())]:
+        server.s3.put_object(Bucket="dumps", Key=prefix + directory + marker)
+    remote = ingest(f"s3://dumps/{prefix}")
+    assert contents(remote) == contents(ingest(root)) and not rows(remote, "FROM problems")
+
+
+@pytest.mark.parametrize("key", ["/run/x", "{device}/a//b_0_DebugIdentity_1", "{device}//b_0_DebugIdentity_1"])
+def test_a_key_with_an_empty_segment_is_a_loss(server, dumps, key):
+    root, prefix = dumps / "simple_matmul", f"slashes{len(key)}/dump"
+    server.upload(root, f"{prefix}/good")
+    device = f"good/{next(root.glob('_tfdbg_device_*')).name}"
+    server.s3.put_object(Bucket="dumps", Key=f"{prefix}/{key.format(device=device)}", Body=b"x")
+    remote = ingest(f"s3://dumps/{prefix}")
+    assert (remote.ingested[0].tensors, remote.ingested[0].losses) == (ingest(root).ingested[0].tensors, 1)

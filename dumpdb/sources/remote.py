@@ -24,6 +24,7 @@ T = TypeVar("T")
 _REQUESTS_AT_ONCE = 16  # For each task.
 _READ_AHEAD_BYTES = 256 << 10
 _PATIENCE_SECONDS = 10
+_HADOOP_MARKER = "_$folder$"
 _OPTIONS = {
     "s3": ("anonymous", "endpoint_override", "region", "scheme"),
     "gs": ("anonymous", "endpoint_override", "scheme"),
@@ -199,10 +200,14 @@ class RemoteSource(Source):
         url.reach()
         with url.requesting():
             kind = url.kind()
+        source = cls(url)
+        # An object may have the name of a prefix, and then Arrow tells only of the object.
+        if kind == fs.FileType.File and ((below := source.scan("")).files or below.directories):
+            kind = fs.FileType.Directory
         if kind != fs.FileType.Directory:
             fault = "does not exist" if kind == fs.FileType.NotFound else "is a file, not a dump"
             raise InputError(f"{url} {fault}. Give the directory that TensorFlow dumped into.")
-        return cls(url)
+        return source
 
     def within(self, directory: str) -> "RemoteSource":
         """Its location has no query, since formats read a run's time from the end of it."""
@@ -274,9 +279,12 @@ class RemoteSource(Source):
         except OSError as error:
             return Listing(failures=[(directory, reason(error))])
         found, root = Listing(), self._url.key().rstrip("/") + "/"
+        directories = {info.path.rstrip("/") for info in entries if not info.is_file}
         for info in entries:
             path = info.path.removeprefix(root).rstrip("/")
             if info.is_file:
+                if not info.size and info.path.removesuffix(_HADOOP_MARKER) in directories:
+                    continue  # It only stands for the directory.
                 listed = _Listed(path)
                 listed.stamp = _stamp(info)
                 found.files.append(listed)
