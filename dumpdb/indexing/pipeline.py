@@ -73,7 +73,7 @@ def writing(store: Store) -> Iterator[duckdb.DuckDBPyConnection]:
                 connection.execute(f"SET memory_limit = '{_DUCKDB_MEMORY}'")
             yield connection
     except RuntimeError as error:
-        if isinstance(error.__cause__, KeyboardInterrupt):  # DuckDB's form of Ctrl-C during a query.
+        if str(error) == "Query interrupted":  # DuckDB's form of Ctrl-C during a query.
             raise KeyboardInterrupt from None
         raise
     except (
