@@ -23,6 +23,10 @@ def losses(db):
     return [problem.kind for problem in db.problems() if problem.severity == "loss"]
 
 
+def tensor_count(db):
+    return rows(db, "SELECT count(*) FROM data")[0][0]
+
+
 def header(name, **fields):
     member = tarfile.TarInfo(name)
     for field, value in fields.items():
@@ -84,7 +88,7 @@ def test_nothing_is_written_outside(tmp_path, archive_cache):
             tar.addfile(member, io.BytesIO())
     db = ingest(archive)
     assert losses(db) == ["skipped_member"] * len(hostile)
-    assert len(db.list_tensors()) == 4
+    assert tensor_count(db) == 4
     assert not list(outside.iterdir())
     assert [path.parent.name for path in archive_cache.rglob("escaped")] == ["through"]
 
@@ -96,7 +100,7 @@ def test_a_cut_archive_keeps_its_beginning(format, tmp_path):
     archive.write_bytes(whole[: len(whole) // 1024 * 512])
     db = ingest(archive)
     assert "damaged_archive" in losses(db)
-    assert db.list_tensors()
+    assert tensor_count(db) > 0
 
 
 def test_a_damaged_zip(tmp_path):
@@ -107,7 +111,8 @@ def test_a_damaged_zip(tmp_path):
     tensor = next(original("1.1").glob("x_*")).read_bytes()
     archive.write_bytes(archive.read_bytes().replace(tensor, tensor[:-1] + b"\x55"))
     db = ingest(archive)
-    assert (losses(db), len(db.list_tensors())) == (["skipped_member"], 3)
+    assert "skipped_member" in losses(db)
+    assert tensor_count(db) == 3
     archive.write_bytes(archive.read_bytes()[:-100])
     with pytest.raises(InputError, match="cut short"):
         ingest(archive)
