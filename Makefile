@@ -6,8 +6,9 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TENSORFLOW_INSTALLED := $(TENSORFLOW_VENV)/.installed-with-tensorflow
 DEMO := build/demo
+FUZZ_SECONDS ?= 60
 
-.PHONY: bench demo test test-packaging test-tensorflow lint docs protos install
+.PHONY: bench demo fuzz test test-packaging test-tensorflow lint docs protos install
 
 demo: export DUMPDB_DB := $(DEMO)/dump.duckdb
 demo: $(INSTALLED)
@@ -29,6 +30,11 @@ test-packaging: $(INSTALLED)
 
 test-tensorflow: $(TENSORFLOW_INSTALLED)
 	$(TENSORFLOW_VENV)/bin/python -m pytest tests/with_tensorflow
+
+# FUZZ_SECONDS is for each target; FUZZ_TARGETS names some of them.
+fuzz: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[fuzz]'
+	$(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 bench: $(TENSORFLOW_INSTALLED)
 	$(TENSORFLOW_VENV)/bin/python -m benchmarks.run $(BENCH_ARGS)

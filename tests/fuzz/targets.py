@@ -1,0 +1,136 @@
+"""A target for each parser. Any bytes may give a problem row or a DumpdbError, and nothing else."""
+
+import os
+from contextlib import suppress
+from io import BytesIO
+
+import numpy as np
+
+from dumpdb.errors import DumpdbError
+from dumpdb.formats.debugger_v2 import file_sets, records
+from dumpdb.formats.dtypes import STRING
+from dumpdb.formats.problems import Damaged
+from dumpdb.formats.protos import message_class, parse
+from dumpdb.formats.tables import table
+from dumpdb.formats.tfdbg import events, graphs, names, runs, tensors
+from dumpdb.formats.values import to_array
+from dumpdb.query import notation
+from tests.fuzz.reading import FILE_SET, MemorySource, plain, read_file_set, record
+
+TENSOR, GRAPH, CORE = "a_0_DebugIdentity_5", "_tfdbg_graph_3", "_tfdbg_core_metadata_sessionrun1_4"
+SEPARATOR = b"\xfe\xfd"  # Between records, so that a mutation may change their lengths.
+
+
+def _read_tensor(content, nan_last=False):
+    found = plain(tensors.read_tensors(MemorySource({TENSOR: content}), [TENSOR], True, nan_last))
+    assert len(found["tensors"]) + len(found["problems"]) == 1
+    return repr(found)
+
+
+def _event(read, content):
+    with suppress(Damaged):
+        event = read(content)
+        tensor = event.tensor
+        elements = tensor.inline or content[tensor.offset : tensor.offset + tensor.length]
+        if tensor.initialized and (tensor.dtype.numeric or tensor.dtype == STRING):
+            with suppress(DumpdbError):
+                assert to_array(tensor, elements).shape == tensor.shape
+        return event.device, event.node_name, event.output_slot, tensor.dtype, tensor.shape, elements
+    return None
+
+
+def tensor_event(data):
+    after_others = _read_tensor(data)
+    assert _read_tensor(data) == after_others
+    tensors._templates.clear()
+    assert _read_tensor(data) == after_others
+    small = _event(events.read_small_event, data)
+    streamed = _event(lambda content: events.read_event(BytesIO(content), len(content)), data)
+    with suppress(Damaged):
+        event = parse("Event", data)
+        event.DiscardUnknownFields()
+        if event.SerializeToString() == data:  # Each field comes once and in order, as TensorFlow writes them.
+            assert small == streamed
+
+
+def numeric_summary(data):
+    for debug_op, dtype in (("DebugNumericSummary", 2), ("DebugNanCount", 9)):
+        event = message_class("Event")(wall_time=1)
+        tensor = event.summary.value.add(node_name=f"a:0:{debug_op}").tensor
+        tensor.dtype, tensor.tensor_content = dtype, data[: len(data) // 8 * 8]
+        tensor.tensor_shape.dim.add(size=len(data) // 8)
+        for nan_last in (False, True):
+            _read_tensor(event.SerializeToString(), nan_last)
+
+
+def file_names(data):
+    paths = os.fsdecode(data).split("\n")
+    found = names.parse_tensor_files(paths)
+    assert list(found.paths) == list(filter(names.is_tensor_file, paths))
+    assert len(found.paths) + len(found.strays) == len(paths)
+    assert all(0 <= number < 2**63 for number in (*found.timestamps, *found.collisions))
+    table("withdrawn", [(names.device_of_directory(path),) for path in paths]).validate(full=True)
+    file_sets.set_names(paths)
+    metadata = sorted(set(filter(names.is_metadata, paths)))
+    plain(runs.read_runs(MemorySource(dict.fromkeys(metadata, b"")), metadata, None, False))
+
+
+def graph_file(data):
+    graphs._partitions.clear()
+    for content in (message_class("Event")(graph_def=data).SerializeToString(), data):
+        found = plain(runs.read_runs(MemorySource({GRAPH: content}), [GRAPH], None, True))
+        assert found["problems"] or found["runs"][0]["graph_id"] is not None
+    with suppress(DumpdbError):
+        runs.given_graph(runs.partitions_of_run_metadata(data, "given"), "given")
+
+
+def core_metadata(data):
+    wrapped = message_class("Event")(log_message={"message": data.decode(errors="replace")}).SerializeToString()
+    for content in (data, wrapped):
+        found = plain(runs.read_runs(MemorySource({CORE: content}), [CORE], None, True))
+        assert bool(found["problems"]) == (found["runs"][0]["run_key"] is None)
+
+
+def v2_records(data):
+    for content in (data, b"".join(map(record, data.split(SEPARATOR)))):
+        rows, used = records._scan(content)
+        twin = np.empty((len(content) // 16, rows.shape[1]), np.int64)
+        assert records._scan_in_python(content, twin) == (len(rows), used)
+        assert rows[:, : records.TEMPLATE].tolist() == twin[: len(rows), : records.TEMPLATE].tolist()
+        problems = []
+        found = list(records.events(MemorySource({"file": content}), "file", len(content), problems))
+        assert problems or sum(size for _, size, _ in found) == len(content)
+
+
+def v2_file_set(data):
+    """The first byte of each piece chooses the file that it goes to, with checksums that hold."""
+    paths = [f"{FILE_SET}.{suffix}" for suffix in file_sets.SUFFIXES]
+    files = dict.fromkeys(paths, b"")
+    for piece in filter(None, data.split(SEPARATOR)):
+        files[paths[piece[0] % len(paths)]] += record(piece[1:])
+    for rows in read_file_set(MemorySource(files)):
+        for each in rows.tables.values():
+            each.validate(full=True)
+
+
+def slices_and_ranges(data):
+    text = os.fsdecode(data)
+    with suppress(DumpdbError):
+        _, index = notation.split_slice(text)
+        assert index is ... or all(item is ... or isinstance(item, int | slice) for item in index)
+    with suppress(DumpdbError):
+        assert all(low <= high for low, high in notation.parse_ranges(text))
+
+
+TARGETS = {
+    "tensor_event": tensor_event,
+    "numeric_summary": numeric_summary,
+    "file_names": file_names,
+    "graph_file": graph_file,
+    "core_metadata": core_metadata,
+    "v2_records": v2_records,
+    "v2_traces": v2_file_set,
+    "v2_executions": v2_file_set,
+    "v2_graphs": v2_file_set,
+    "slices_and_ranges": slices_and_ranges,
+}

@@ -1,0 +1,21 @@
+"""Each fuzz target holds on its seeds and on some mutations of them, with no need of atheris."""
+
+import random
+
+import pytest
+
+from tests.fuzz.mutation import rearranged
+from tests.fuzz.seeds import seeds
+from tests.fuzz.targets import TARGETS, v2_file_set
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_target_holds(target):
+    chance, found = random.Random(0), seeds(target)
+    assert len(found) >= 5
+    for seed in filter(None, found):
+        TARGETS[target](seed)
+        at = chance.randrange(len(seed))
+        TARGETS[target](seed[:at] + chance.randbytes(1) + seed[at + 1 :])
+        if TARGETS[target] is v2_file_set:
+            v2_file_set(rearranged(seed, chance))
