@@ -24,5 +24,5 @@ def message_class(name: str) -> Any:
 def parse(name: str, serialized: bytes) -> Message:
     try:
         return message_class(name).FromString(serialized)
-    except (DecodeError, UnicodeDecodeError) as error:
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Damaged(f"is cut short or overwritten: it holds no valid {name} message") from error

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dumpdb.formats.dtypes import numpy_dtype
-from dumpdb.formats.values import StoredTensor
+from dumpdb.formats.values import StoredTensor, check_numpy_rank
 
 _WINDOW_BYTES = 1 << 20  # Up to this much is read in one piece, gaps included, to save seeks.
 
 
 def read_slice(file: BinaryIO, tensor: StoredTensor, index: Any) -> NDArray[Any]:
     """Integers and slices narrow what is read; any other kind of index reads whole axes."""
+    check_numpy_rank(tensor.shape)
     dtype = numpy_dtype(tensor.dtype)
     ranges, rest = _narrow(index if isinstance(index, tuple) else (index,), tensor.shape)
     box = np.empty([len(axis) for axis in ranges], dtype)

@@ -1,13 +1,16 @@
 """A tensor as it is stored, and its values as a NumPy array."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from dumpdb.errors import TensorUnavailableError
 from dumpdb.formats.dtypes import STRING, DType, dtype_of, numpy_dtype
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.protos import Message
@@ -15,7 +18,9 @@ from dumpdb.formats.wire import read_varint
 
 MAX_RANK = 254  # TensorFlow's own limit.
 MAX_ELEMENTS = 1 << 53
-MAX_REPEATED_BYTES = 64 << 20  # A typed field may give one value for all elements; a small file must stay small.
+MAX_STRINGS = 1 << 24
+# A typed field may give one value for all elements. Only graph constants do so, and only small ones are expanded.
+MAX_REPEATED_BYTES = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -40,13 +45,31 @@ checksum = xxhash.xxh3_64_intdigest
 def describe(proto: Message, offset: int = 0, length: int = 0) -> StoredTensor:
     """From a Tensor message, whose `tensor_content` may have been left in the file at `offset`."""
     dtype = dtype_of(proto.dtype)
-    shape = checked_shape([dim.size for dim in proto.tensor_shape.dim])
+    shape = shape_of(proto)
     count = math.prod(shape)
     inline = b"" if length else _inline_content(proto, dtype, count)
     size = length or len(inline)
     if size and dtype.numeric and size != count * dtype.item_size:
         raise _mismatch(f"{size} bytes", dtype, count)
     return StoredTensor(dtype, shape, bool(size) or count == 0, offset, length, inline)
+
+
+def shape_of(proto: Message) -> tuple[int, ...]:
+    return checked_shape([dim.size for dim in proto.tensor_shape.dim[: MAX_RANK + 1]])
+
+
+def check_string_count(count: int) -> None:
+    if count > MAX_STRINGS:
+        raise Damaged(f"claims more than {MAX_STRINGS:,} strings", "over_limit")
+
+
+def check_numpy_rank(shape: tuple[int, ...]) -> None:
+    try:
+        np.empty((0,) * len(shape))
+    except ValueError as error:
+        raise TensorUnavailableError(
+            f"The tensor has {len(shape)} dimensions, more than NumPy allows. Its statistics are in the table data."
+        ) from error
 
 
 def checked_shape(dimensions: list[int]) -> tuple[int, ...]:
@@ -61,6 +84,7 @@ def checked_shape(dimensions: list[int]) -> tuple[int, ...]:
 
 def to_array(tensor: StoredTensor, content: bytes | bytearray) -> NDArray[Any]:
     """For an initialized tensor of numbers or strings. The array shares a bytearray, and is then writable."""
+    check_numpy_rank(tensor.shape)
     if tensor.dtype.numeric:
         return np.frombuffer(content, numpy_dtype(tensor.dtype)).reshape(tensor.shape)
     strings = np.empty(tensor.element_count, object)
@@ -98,13 +122,19 @@ def _typed_content(given: Any, dtype: DType) -> bytes:
 
 
 def _string_content(proto: Message, count: int) -> bytes:
-    strings = _unpack_strings(proto.tensor_content, count) if proto.tensor_content else list(proto.string_val)
-    if strings and len(strings) != count:
-        raise _mismatch(f"{len(strings)} strings", STRING, count)
-    return b"".join(len(string).to_bytes(8, "little") + string for string in strings)
+    packed, listed = proto.tensor_content, proto.string_val
+    if packed or listed:
+        check_string_count(count)
+    if not packed and len(listed) not in (0, count):
+        raise _mismatch(f"{len(listed)} strings", STRING, count)
+    content = BytesIO()
+    for string in _unpack_strings(packed, count) if packed else listed:
+        content.write(len(string).to_bytes(8, "little"))
+        content.write(string)
+    return content.getvalue()
 
 
-def _unpack_strings(packed: bytes, count: int) -> list[bytes]:
+def _unpack_strings(packed: bytes, count: int) -> Iterator[bytes]:
     """Every length comes first, as a varint, and then all the bytes."""
     lengths, position = [], 0
     for _ in range(count):
@@ -112,11 +142,9 @@ def _unpack_strings(packed: bytes, count: int) -> list[bytes]:
         lengths.append(length)
     if position + sum(lengths) != len(packed):
         raise _mismatch(f"{len(packed)} bytes", STRING, count)
-    strings = []
     for length in lengths:
-        strings.append(packed[position : position + length])
+        yield packed[position : position + length]
         position += length
-    return strings
 
 
 def _mismatch(found: str, dtype: DType, count: int) -> Damaged:

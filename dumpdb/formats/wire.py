@@ -16,7 +16,7 @@ def read_varint(data: bytes, position: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << shift
         position += 1
         if byte < 0x80:
-            return value, position
+            return value & 0xFFFF_FFFF_FFFF_FFFF, position
         shift += 7
     raise Damaged("is cut short or overwritten: a number in it has no end", "torn_file")
 

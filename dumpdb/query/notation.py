@@ -38,7 +38,7 @@ def parse_ranges(ranges: Any) -> list[Range]:
         given = ast.literal_eval(re.sub(r"\binf\b", "1e999", ranges.strip())) if isinstance(ranges, str) else ranges
         pairs = [(low + 0.0, high + 0.0) for low, high in (given if isinstance(given[0], list | tuple) else [given])]
         ordered = all(low <= high for low, high in pairs)
-    except (ValueError, SyntaxError, TypeError, LookupError, OverflowError) as error:
+    except (ValueError, SyntaxError, TypeError, LookupError, OverflowError, RecursionError, MemoryError) as error:
         raise InputError(
             f"The ranges '{ranges}' cannot be read. Write 0,1e-8 or '[-0.1, 0.1]' or '[[-inf, -1], [1, inf]]'."
         ) from error

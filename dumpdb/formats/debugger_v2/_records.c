@@ -6,7 +6,7 @@
 #include "../wire.h"
 
 enum { START, LENGTH, IS_SOUND, TIME_BITS, CONTENT_START, CONTENT_LENGTH, TEMPLATE, WIDTH };
-enum { HEADER = 12, FOOTER = 4, WALL_TIME = 1, TRACE = 10, TENSOR = 5, CONTENT = 4 };
+enum { HEADER = 12, FOOTER = 4, WALL_TIME = 1, TRACE = 10, TENSOR = 5, CONTENT = 4, MOST_LEADING_FIELDS = 64 };
 
 static uint32_t table[256];
 
@@ -49,8 +49,10 @@ static uint64_t mix(uint64_t hash, const uint8_t *at, const uint8_t *end) {
     return hash;
 }
 
+/* The twin of find_field in wire.py. */
 static int find(const uint8_t *at, const uint8_t *end, uint64_t number, Field *field) {
-    for (; at < end && read_field(at, end, field); at = field->end) {
+    for (int seen = 0; seen < MOST_LEADING_FIELDS && read_field(at, end, field); seen++, at = field->end) {
+        if (field->number > number) break;
         if (field->number == number && field->type == DELIMITED) return 1;
     }
     return 0;
@@ -59,7 +61,7 @@ static int find(const uint8_t *at, const uint8_t *end, uint64_t number, Field *f
 static void describe(const uint8_t *base, const uint8_t *at, const uint8_t *end, int64_t *row) {
     Field field, trace, tensor, content = {.body = end, .end = end};
     row[TIME_BITS] = 0;
-    if (at < end && read_field(at, end, &field) && field.number == WALL_TIME && field.type == FIXED64) {
+    if (at < end && *at == (WALL_TIME << 3 | FIXED64) && read_field(at, end, &field)) {
         row[TIME_BITS] = (int64_t)field.value;
         at = field.end;
     }

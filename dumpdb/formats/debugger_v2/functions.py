@@ -70,6 +70,7 @@ class Functions:
         self.devices: dict[int, str] = {}
         self.unannounced: set[str] = set()
         self._taken: defaultdict[str | None, set[str]] = defaultdict(set)
+        self._clashes: dict[tuple[str | None, str, str], int] = {}  # Where the search for a free name goes on.
 
     def add(self, events: Iterable[Message | None], code: Code) -> None:
         for event in filter(None, events):
@@ -129,8 +130,10 @@ class Functions:
         return graph.node_names[op_name]
 
     def _name(self, graph: Graph, op_name: str) -> None:
-        taken, name, number = self._taken[graph.function], op_name, 0
+        taken, name = self._taken[graph.function], op_name
         while name in taken:
-            name, number = f"{graph.label}{f'_{number}' if number else ''}/{op_name}", number + 1
+            clash = graph.function, graph.label, op_name
+            number = self._clashes[clash] = self._clashes.get(clash, -1) + 1
+            name = f"{graph.label}{f'_{number}' if number else ''}/{op_name}"
         taken.add(name)
         graph.node_names[op_name] = name

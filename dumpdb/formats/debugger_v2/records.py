@@ -89,7 +89,15 @@ def _read_chunk(file: BinaryIO, path: str, offset: int, size: int) -> Chunk:
     file.seek(offset)
     buffer = file.read(min(CHUNK_BYTES, size - offset))
     length = _stated_length(buffer)
-    if length is not None and len(buffer) < HEADER + length + FOOTER <= min(size - offset, MAX_RECORD_BYTES):
+    end = None if length is None else offset + HEADER + length + FOOTER
+    if length is not None and end is not None and offset + len(buffer) < end <= size:
+        if length > MAX_RECORD_BYTES or buffer[HEADER : HEADER + 1] == b"\0":  # No message begins with a zero.
+            refusal = (
+                Damaged(f"has a record of over 2 GiB at byte {offset}", "over_limit")
+                if length > MAX_RECORD_BYTES
+                else Damaged(f"is overwritten from byte {offset + HEADER}", "bad_checksum")
+            )
+            return Chunk(b"", offset, _scan(b"")[0], [lost(path, refusal)], end if end < size else None)
         file.seek(offset)
         buffer = file.read(HEADER + length + FOOTER)
     rows, used = _scan(buffer)
@@ -98,26 +106,37 @@ def _read_chunk(file: BinaryIO, path: str, offset: int, size: int) -> Chunk:
         first = offset + rows[rows[:, IS_SOUND] == 0][0, START] - HEADER
         damage = Damaged(f"has records that fail their checksum: {unsound}, the first at byte {first}", "bad_checksum")
     elif not used and len(buffer) >= HEADER and length is None:
-        following += _next_header(buffer)
+        following = _resumption(file, buffer, offset, size)
         damage = Damaged(f"is overwritten from byte {offset} to byte {following}", "bad_checksum")
-    elif not used and length is not None and MAX_RECORD_BYTES < length <= size - offset:
-        following += HEADER + length + FOOTER
-        damage = Damaged(f"has a record of over 2 GiB at byte {offset}", "over_limit")
     elif not used:
         following = size
         damage = Damaged(f"ends inside a record, at byte {size}, as when a job is killed or still runs", "torn_file")
     return Chunk(buffer, offset, rows, [lost(path, damage)] if damage else [], following if following < size else None)
 
 
-def _next_header(buffer: bytes) -> int:
-    """Where records resume. A length is below 2**32 and not 0, which few places look like."""
+def _resumption(file: BinaryIO, buffer: bytes, offset: int, size: int) -> int:
+    """Where records resume after the damage at `offset`. The search goes as far as the longest record."""
+    at = offset
+    while (place := _next_header(buffer)) is None:
+        at += len(buffer) - HEADER + 1
+        if len(buffer) < CHUNK_BYTES or at - offset > MAX_RECORD_BYTES:
+            return size
+        file.seek(at)
+        buffer = file.read(min(CHUNK_BYTES, size - at))
+    return at + place
+
+
+def _next_header(buffer: bytes) -> int | None:
+    """A length is below 2**32 and not 0, which few places look like."""
     data = np.frombuffer(buffer, np.uint8)
+    if len(data) < HEADER or not data.max():
+        return None
     count = len(data) - HEADER + 1
     low, high = (np.bitwise_or.reduce([data[at : at + count] for at in half]) for half in (range(4), range(4, 8)))
     for place in np.flatnonzero((low != 0) & (high == 0))[:_MOST_HEADERS_TRIED].tolist():
-        if place and _is_sound(buffer[place : place + HEADER]):
+        if _is_sound(buffer[place : place + HEADER]):
             return int(place)
-    return count if len(buffer) == CHUNK_BYTES else len(buffer)
+    return None
 
 
 def _stated_length(header: bytes) -> int | None:

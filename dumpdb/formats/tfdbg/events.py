@@ -1,6 +1,7 @@
 """Reads the Event in a tensor file, all but the tensor's elements."""
 
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,13 +11,17 @@ from typing import BinaryIO
 from dumpdb.formats.dtypes import STRING
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.protos import message_class, parse
-from dumpdb.formats.values import StoredTensor, describe
+from dumpdb.formats.values import StoredTensor, check_string_count, describe, shape_of
 from dumpdb.formats.wire import find_field
 from dumpdb.sources.base import Source
 
-MAX_ENVELOPE_BYTES = 128 << 20  # All but the elements of numeric tensors is held in memory; that includes strings.
+# The elements of numeric tensors are streamed. All else is held in memory.
+MAX_ENVELOPE_BYTES = 128 << 20
+MAX_STRING_BYTES = 1 << 30
+_MOST_SHAPE_BYTES = 64 << 10
 
-_SUMMARY, _VALUE, _TENSOR, _CONTENT = 5, 1, 8, 4
+_SUMMARY, _VALUE, _TENSOR = 5, 1, 8
+_SHAPE, _CONTENT, _STRINGS = 2, 4, 8
 
 
 @dataclass(frozen=True)
@@ -67,18 +72,29 @@ def locate(source: Source, path: str, file_offset: int, entry: int) -> StoredTen
 
 
 def _read_tensor(file: BinaryIO, start: int, end: int) -> StoredTensor:
+    if (shape := find_field(file, start, end, _SHAPE)) and shape[2] - shape[1] > _MOST_SHAPE_BYTES:
+        raise Damaged("claims a shape that no tensor can have", "shape_mismatch")
     if content := find_field(file, start, end, _CONTENT):
         field_start, offset, field_end = content
         proto = parse("Tensor", _read(file, start, field_start) + _read(file, field_end, end))
         tensor = describe(proto, offset, field_end - offset)
         if tensor.dtype != STRING:
             return tensor
+    elif strings := _first_string(file, start, end):
+        check_string_count(math.prod(shape_of(parse("Tensor", _read(file, start, strings[0])))))
+        return describe(parse("Tensor", _read(file, start, end, MAX_STRING_BYTES)))
     return describe(parse("Tensor", _read(file, start, end)))
 
 
-def _read(file: BinaryIO, start: int, end: int) -> bytes:
-    if end - start > MAX_ENVELOPE_BYTES:
-        raise Damaged(f"holds more than {MAX_ENVELOPE_BYTES >> 20} MiB that are not numbers", "over_limit")
+def _first_string(file: BinaryIO, start: int, end: int) -> tuple[int, int, int] | None:
+    with suppress(Damaged):  # Numbers that are not packed come as more fields than the search steps over.
+        return find_field(file, start, end, _STRINGS)
+    return None
+
+
+def _read(file: BinaryIO, start: int, end: int, most: int = MAX_ENVELOPE_BYTES) -> bytes:
+    if end - start > most:
+        raise Damaged(f"holds more than {most >> 20} MiB that are not numbers", "over_limit")
     if start == end:
         return b""
     file.seek(start)

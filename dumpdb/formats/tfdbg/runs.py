@@ -13,9 +13,13 @@ from dumpdb.formats.protos import Message, parse
 from dumpdb.formats.tables import Run, table
 from dumpdb.formats.tfdbg import names
 from dumpdb.formats.tfdbg.graphs import Graph, Partition, combine, read_partition
+from dumpdb.formats.wire import find_field
 from dumpdb.sources.base import Source
 
-MAX_METADATA_BYTES = 2 << 30  # The most that protobuf can write.
+MAX_GRAPH_BYTES = 2 << 30  # The most that protobuf can write.
+MAX_METADATA_BYTES = 64 << 20
+_READ_UNCHECKED_BYTES = 1 << 20  # A larger file has to begin like an event before it is read whole.
+_GRAPH, _LOG_MESSAGE = 4, 6
 
 
 @dataclass
@@ -92,8 +96,8 @@ def partitions_of_run_metadata(serialized: bytes, origin: str) -> list[bytes]:
 def has_nan_last(source: Source, graph_paths: Sequence[str]) -> bool:
     """For a directory with no core metadata: whether 1.0 wrote it, going by an attribute that came with 1.1."""
     try:
-        return not any(b"mute_if_healthy" in source.read(path) for path in graph_paths)
-    except OSError:
+        return not any(b"mute_if_healthy" in read_metadata_event(source, path).graph_def for path in graph_paths)
+    except (Damaged, OSError):
         return True
 
 
@@ -101,9 +105,18 @@ def read_metadata_event(source: Source, path: str) -> Message:
     size = source.stamp(path).size
     if size == 0:
         raise Damaged("is empty", "empty_file")
-    if size > MAX_METADATA_BYTES:
-        raise Damaged("is larger than any protobuf message", "over_limit")
-    return parse("Event", source.read(path))
+    is_graph = names.GRAPH_FILE.fullmatch(names.base_name(path))
+    number, most = (_GRAPH, MAX_GRAPH_BYTES) if is_graph else (_LOG_MESSAGE, MAX_METADATA_BYTES)
+    if size > most:
+        raise Damaged(f"is larger than {most >> 20} MiB, the limit for its kind", "over_limit")
+    with source.open(path) as file:
+        if size > _READ_UNCHECKED_BYTES:
+            found = find_field(file, 0, size, number)
+            if not found or size - found[2] > _READ_UNCHECKED_BYTES:
+                raise Damaged("is overwritten: its event does not fill it")
+            find_field(file, found[1], found[2], 1)  # Refuses a body of zeros.
+            file.seek(0)
+        return parse("Event", file.read(size))
 
 
 def _files_by_run(runs: Sequence[Run], files: Sequence[_GraphFile]) -> list[list[_GraphFile]]:
