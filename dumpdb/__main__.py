@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import signal
 import sys
@@ -27,6 +28,8 @@ def main() -> None:
     # Registered first, it runs last. All that it skips is freeing the libraries, a tenth of a second.
     atexit.register(lambda: os._exit(quick_status[0]) if quick_status else None)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin on the cores that read.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     gc.disable()
     from dumpdb.cli import cli, filters
 

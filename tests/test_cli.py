@@ -250,3 +250,17 @@ def test_a_reader_that_stops_early_is_no_error(database):
         process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_sql_from_standard_input_is_utf_8(cli, dumps):
+    cli("ingest", dumps / "nan_chain")
+    assert json_rows(cli("sql", "-", "--format", "json", stdin="SELECT 'é' AS e\r\n".encode("utf-8-sig"))) == [
+        {"e": "é"}
+    ]
+    refused = cli("sql", "-", stdin="SELECT 1".encode("utf-16"))
+    assert (refused.exit_code, "Save it as UTF-8" in refused.stderr) == (2, True)
+
+
+def test_a_backslash_in_the_database_name_is_refused(cli, dumps):
+    refused = cli("ingest", dumps / "nan_chain", "--db", "a\\b.duckdb")
+    assert (refused.exit_code, "backslash" in refused.stderr) == (2, True)

@@ -148,6 +148,7 @@ def test_every_format(command):
         ["pt", f"{ODD}absent"],
         ["ni", f"{ODD}origi", "--dump", ODD],
         ["info", "--dump", f"{ODD}absent"],
+        ["info", ODD],
         ["lt", "-n", f"({ODD}"],
         ["sql", "SELECT error(node_name) FROM data"],
     ],

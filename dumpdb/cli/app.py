@@ -66,6 +66,10 @@ class _Commands(click.Group):
                     return super().invoke(ctx)
                 finally:
                     sys.stdout.flush()
+        except click.UsageError as error:  # It may quote an argument, such as a node's name.
+            if error.message.isprintable() or isinstance(error, click.exceptions.NoArgsIsHelpError):
+                raise
+            raise click.UsageError(printable(error.format_message()), error.ctx) from error
         except DumpdbError as error:
             say(f"Error: {error}")
             ctx.exit(CHECK_FAILED if isinstance(error, IncompleteDumpError) else UNUSABLE)

@@ -1,5 +1,6 @@
 """Commands that ask about whole dumps."""
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from dumpdb.cli.app import cli, say
 from dumpdb.cli.filters import resolve_filter
 from dumpdb.cli.output import print_answer, print_rows
 from dumpdb.database import Database
+from dumpdb.errors import InputError
 from dumpdb.query.datum import Datum
 from dumpdb.query.session import query_errors
 from dumpdb.text import counted
@@ -44,7 +46,11 @@ def info(db: Database, output_format: str, dump: str | None, run: int | None) ->
 @options.output_format
 def sql(query: str, db: Database, output_format: str) -> None:
     """Run any SQL on the database, which is opened read-only. A QUERY of - is read from standard input."""
-    relation = db.sql(sys.stdin.read() if query == "-" else query)
+    try:
+        text = (sys.stdin.buffer.read() if query == "-" else os.fsencode(query)).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"The query is not UTF-8, from byte {error.start} on. Save it as UTF-8.") from error
+    relation = db.sql(text)
     if relation is None:  # A statement, which has no columns.
         if output_format == "json":
             print_rows((), (), output_format)

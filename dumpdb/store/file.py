@@ -64,6 +64,8 @@ class FileStore(Store):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._shown = os.fspath(path)
         self.path = os.path.abspath(path)  # Also keeps DuckDB from reading `md:` or `:memory:` into a name.
+        if os.sep == "/" and "\\" in self.path:
+            raise StoreError(f"{self._shown}: DuckDB would read the backslash as a slash. Name another file with --db.")
         self._draft: Future[str] | None = None
 
     def connect(self, write: bool = False) -> duckdb.DuckDBPyConnection:

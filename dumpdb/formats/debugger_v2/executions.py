@@ -100,8 +100,10 @@ def _recorded(
         if execution.op_type == "IdentityN" and len(like_input) == len(protos):
             slots = like_input
         else:
-            slots = slots[-len(protos) :]
-            message = f"{execution.op_type} has more outputs than recorded values, which are taken to be its last."
+            # An op gives its values before their indices, but a list op gives the list first.
+            end = "last" if execution.is_call or execution.op_type.startswith("TensorList") else "first"
+            slots = slots[-len(protos) :] if end == "last" else slots[: len(protos)]
+            message = f"{execution.op_type} has more outputs than recorded values, which are taken to be its {end}."
             problems.append(Problem(path, "note", "uncertain_slot", message))
     found: list[tuple[int, int, StoredTensor | None]] = []
     for entry, (slot, proto) in enumerate(zip(slots, protos, strict=False)):

@@ -120,12 +120,16 @@ def read_metadata_event(source: Source, path: str) -> Message:
 
 
 def _files_by_run(runs: Sequence[Run], files: Sequence[_GraphFile]) -> list[list[_GraphFile]]:
-    """Graph files come just before the core metadata of the first run that uses them."""
+    """Graph files come just before the core metadata of the first run that uses them; in a cluster, just after."""
     executors: list[_Executor] = []
     chosen, position = [], 0
-    for run in runs:
+    # A cluster's master gives one count as both indices, and its workers write their graphs once the run has begun.
+    counted = [run.session_run_index == run.executor_step_index for run in runs if run.session_run_index is not None]
+    starts = [run.started or 0 for run in runs]
+    limits = [*starts[1:], 2**63] if len(runs) == 1 or (counted and all(counted)) else starts
+    for run, limit in zip(runs, limits, strict=True):
         first = position
-        while position < len(files) and (len(runs) == 1 or files[position].time <= (run.started or 0)):
+        while position < len(files) and files[position].time <= limit:
             position += 1
         if position > first:
             executors.append(_Executor(run.run_key, list(files[first:position])))
