@@ -28,8 +28,9 @@ test: $(INSTALLED)
 test-packaging: $(INSTALLED)
 	$(BIN)/pytest -v -m packaging tests/test_packaging.py
 
+# A process for each file, since eager execution and the kind of control flow are global to TensorFlow.
 test-tensorflow: $(TENSORFLOW_INSTALLED)
-	$(TENSORFLOW_VENV)/bin/python -m pytest tests/with_tensorflow
+	for file in tests/with_tensorflow/test_*.py; do $(TENSORFLOW_VENV)/bin/python -m pytest $$file || exit 1; done
 
 # FUZZ_SECONDS is for each target; FUZZ_TARGETS names some of them.
 fuzz: $(INSTALLED)
