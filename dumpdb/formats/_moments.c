@@ -146,7 +146,7 @@ static PyObject *of_spans(PyObject *module, PyObject *arguments) {
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&data), PyBuffer_Release(&starts), PyBuffer_Release(&lengths), PyBuffer_Release(&rows);
     if (!fits) return PyErr_Format(PyExc_ValueError, "the spans do not fit their buffers");
-    Py_RETURN_NONE;
+    return Py_BuildValue("");
 }
 
 static PyMethodDef methods[] = {{"of_spans", of_spans, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};

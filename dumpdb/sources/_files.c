@@ -67,11 +67,17 @@ static Py_ssize_t scan(int root, const char *directory, Paths *files, Paths *pen
     return count;
 }
 
+static PyObject *as_bytes(const Paths *paths) {
+    return PyBytes_FromStringAndSize(paths->text ? paths->text : "", (Py_ssize_t)paths->length);
+}
+
 static PyObject *walk(PyObject *module, PyObject *arguments) {
     int root;
-    const char *given;
+    PyObject *packed;
+    char *given;
     Py_ssize_t given_length, enough, found = 0;
-    if (!PyArg_ParseTuple(arguments, "iy#n", &root, &given, &given_length, &enough)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "iSn", &root, &packed, &enough)) return NULL;
+    if (PyBytes_AsStringAndSize(packed, &given, &given_length)) return NULL;
     if (given_length && given[given_length - 1]) return PyErr_Format(PyExc_ValueError, "a path has no end");
     Paths files = {0}, pending = {0}, unusual = {0}, current = {0};
     Py_BEGIN_ALLOW_THREADS
@@ -92,10 +98,7 @@ static PyObject *walk(PyObject *module, PyObject *arguments) {
     if (files.out_of_memory || pending.out_of_memory || unusual.out_of_memory || current.out_of_memory) {
         PyErr_NoMemory();
     } else {
-        result = Py_BuildValue(
-            "y#y#y#", files.text ? files.text : "", (Py_ssize_t)files.length, pending.text ? pending.text : "",
-            (Py_ssize_t)pending.length, unusual.text ? unusual.text : "", (Py_ssize_t)unusual.length
-        );
+        result = Py_BuildValue("NNN", as_bytes(&files), as_bytes(&pending), as_bytes(&unusual));
     }
     free(files.text), free(pending.text), free(unusual.text), free(current.text);
     return result;
@@ -120,10 +123,12 @@ static int read_one(int root, const char *path, Py_ssize_t largest, char *into, 
  * With a negative `largest` it only takes sizes and times. */
 static PyObject *read_small(PyObject *module, PyObject *arguments) {
     int root;
-    const char *path;
+    PyObject *packed;
+    char *path;
     Py_ssize_t paths_length, largest, count = 0, used = 0;
     Py_buffer buffer, table;
-    if (!PyArg_ParseTuple(arguments, "iy#nw*w*", &root, &path, &paths_length, &largest, &buffer, &table)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "iSnw*w*", &root, &packed, &largest, &buffer, &table)) return NULL;
+    PyBytes_AsStringAndSize(packed, &path, &paths_length); /* Cannot fail on bytes. */
     const char *end = path + paths_length;
     Py_BEGIN_ALLOW_THREADS
     for (; path < end && count < table.len / (FACTS * 8) && largest <= buffer.len - used; path += strlen(path) + 1) {

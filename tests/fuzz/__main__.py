@@ -1,6 +1,7 @@
 """Fuzzes each target in a process of its own. Inputs that reach new code, and any that fail, stay in build/fuzz."""
 
 import argparse
+import os
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ def survives(target, seconds):
     for number, seed in enumerate(seeds(target)):
         (inputs / f"seed-{number}").write_bytes(seed)
     options = [f"-max_total_time={seconds}", f"-max_len={MOST_BYTES}", "-timeout=20", f"-artifact_prefix={inputs}-"]
+    options += ["-seed=1"] * bool(os.environ.get("CI"))  # A red build must be one that can be repeated.
     with log.open("w") as output:
         command = [sys.executable, "-m", "tests.fuzz.engine", target, inputs, *options]
         failed = subprocess.run(command, stdout=output, stderr=output, cwd=support.PROJECT).returncode
