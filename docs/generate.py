@@ -17,6 +17,10 @@ COMMANDS_INTRODUCTION = """\
 Rows go to standard output; progress, warnings and errors go to standard error. `--format json` prints one array of
 objects, with `"NaN"`, `"Infinity"` and `"-Infinity"` as strings.
 
+`find`, `why` and `report` take `--from ROOT`. It does what `dumpdb ingest ROOT` does, and then answers about that dump
+alone, so it does not go with `--dump`. The database is kept: asked again, it reads only what is new. `--run` narrows
+the answer, and not the ingest. For the other options of `ingest`, run that first.
+
 | exit status | meaning |
 |---|---|
 | 0 | Done. |

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from dumpdb.database import Database
 from dumpdb.errors import IncompleteDumpError, InputError, warn
+from dumpdb.query import find
+from dumpdb.query.session import matching, session_of
 from dumpdb.sources import shown
 from dumpdb.store.file import FileStore, MemoryStore
 from dumpdb.text import counted
@@ -61,6 +64,16 @@ def ingest(
     if strict:
         require_whole(db.ingested)
     return db
+
+
+def check_search(database: Location, filter: str | find.Predicate, where: str | None, excluded: str | None) -> None:
+    """Raises what `find` would for a mistake in these arguments, before an ingest has made or filled the database."""
+    matching(excluded or "", ())
+    if where or not (callable(filter) or filter == find.DEFAULT_FILTER):
+        # A condition may use tables and macros that the user has added to the file.
+        store = FileStore(database) if os.path.exists(database) else MemoryStore()
+        with closing(store), session_of(store) as session:
+            find.check_test(session, find.Selection(filter=filter, where=where))
 
 
 def list_of_roots(root: Location | Iterable[Location], more_roots: Iterable[Location]) -> list[str]:

@@ -1,24 +1,27 @@
 """The command that names the cause."""
 
+from typing import Any
+
 import click
 
 from dumpdb.cli import options
 from dumpdb.cli.app import cli, say
+from dumpdb.cli.indexing import subject
 from dumpdb.cli.output import print_answer, print_lines
-from dumpdb.database import Database
 
 
 @cli.command()
 @click.argument("tensor", required=False)
 @options.check
-@options.rows_in_scope
-def why(tensor: str | None, check: bool, db: Database, output_format: str, dump: str | None, run: int | None) -> None:
+@options.rows_of_any_root
+def why(tensor: str | None, check: bool, output_format: str, run: int | None, **about: Any) -> None:
     """Name the op where a NaN or an infinity began.
 
     It starts from the first run in which a bad value spoils a variable, a loss or a metric, or stops or stalls the
     training, or from the latest run in which TENSOR is bad. The first row is the verdict; there are no rows if nothing
     is harmed.
     """
+    db, dump = subject(**about)
     found = db.why(tensor, dump=dump, run=run)
     if output_format == "table" and found:
         several_dumps = len({row.dump for row in found}) > 1

@@ -8,15 +8,14 @@ from dumpdb import api
 from dumpdb.cli import options
 from dumpdb.cli.app import cli, say
 from dumpdb.cli.filters import resolve_filter
+from dumpdb.cli.indexing import describe, ingest_aloud
 from dumpdb.cli.output import print_answer
-from dumpdb.cli.progress import progress_bar
 from dumpdb.cli.querying import data_columns
 from dumpdb.database import Database
 from dumpdb.errors import InputError
 from dumpdb.query.find import Predicate
 from dumpdb.query.rows import Answer
 from dumpdb.sources import shown
-from dumpdb.text import counted, readable_size
 
 if TYPE_CHECKING:
     from dumpdb.indexing.progress import IngestSummary
@@ -71,10 +70,7 @@ def ingest(
     elif until or exclude_node_names or idle is not None:
         raise click.UsageError("--until, -fenn and --idle need --follow.")
     else:
-        with progress_bar() as on_progress:
-            summaries = api.ingest(roots, on_progress=on_progress, **how).ingested
-        for summary in summaries:
-            say(_describe(summary, database))
+        summaries = ingest_aloud(roots, **how).ingested
     if strict:
         api.require_whole(summaries)
 
@@ -100,7 +96,7 @@ def _follow(roots: tuple[str, ...], until: str | None, output_format: str, **how
     def on_batch(summary: "IngestSummary") -> None:
         latest[summary.dump] = summary
         if summary.new_tensors:
-            say(_describe(summary, how["database"]))
+            say(describe(summary, how["database"]))
 
     places = ", ".join(map(shown, roots))
     say(f"Following {places}. Stop with Ctrl-C.")
@@ -130,17 +126,3 @@ def _follow(roots: tuple[str, ...], until: str | None, output_format: str, **how
 def _gaps_of_search(db: Database, chosen: str | Predicate, exclude_node_names: str | None, dump: str) -> list[str]:
     """A callable has seen every tensor already, so it is not asked again."""
     return db.find((lambda *_: True) if callable(chosen) else chosen, 1, None, exclude_node_names, dump=dump).gaps
-
-
-def _describe(summary: "IngestSummary", database: str) -> str:
-    facts = [
-        counted(summary.runs, "run"),
-        counted(summary.tensors, "tensor")
-        + (f" ({summary.new_tensors:,} new)" * (summary.new_tensors != summary.tensors)),
-        readable_size(summary.size_bytes),
-    ]
-    if summary.bad_tensors:
-        facts.append(f"{summary.bad_tensors:,} with NaN or infinity")
-    if summary.losses:
-        facts.append(counted(summary.losses, "loss", "losses"))
-    return f"Indexed '{summary.dump}' in {database} in {summary.seconds:.1f} s: {', '.join(facts)}."

@@ -42,6 +42,7 @@ output_format = click.option(
     help="How to print rows.",
 )
 dump = click.option("--dump", metavar="NAME", help="Only this dump.")
+root = click.option("--from", "root", metavar="ROOT", help="Ingest this dump first, and answer about it alone.")
 run = click.option("--run", type=int, metavar="N", help="Only this run.")
 _device = partial(
     click.option, "--device", metavar="DEVICE", help="Only this device: its full name, or an end such as CPU:1."
@@ -56,6 +57,11 @@ exclude_node_names = click.option(
 def rows_in_scope(command: Command) -> Command:
     """--db, --format, --dump and --run."""
     return database(output_format(dump(run(command))))
+
+
+def rows_of_any_root(command: Command) -> Command:
+    """The same with --from. The command hands --db, --from and --dump to `indexing.subject`."""
+    return root(database_path(output_format(dump(run(command)))))
 
 
 def tensor_selection(command: Command) -> Command:

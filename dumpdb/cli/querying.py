@@ -3,13 +3,16 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import click
 
+from dumpdb.api import check_search
 from dumpdb.cli import options
 from dumpdb.cli.app import cli, say
 from dumpdb.cli.filters import resolve_filter
+from dumpdb.cli.indexing import subject
 from dumpdb.cli.output import print_answer, print_lines, print_rows
 from dumpdb.database import Database
 from dumpdb.errors import InputError
@@ -79,7 +82,7 @@ def _streamed(relation: Any) -> Iterable[Sequence[Any]]:
 @options.exclude_node_names
 @options.device
 @options.check
-@options.rows_in_scope
+@options.rows_of_any_root
 def find(
     tensor_filter: str | None,
     where: str | None,
@@ -87,7 +90,8 @@ def find(
     exclude_node_names: str | None,
     device: str | None,
     check: bool,
-    db: Database,
+    root: str | None,
+    database: str,
     output_format: str,
     dump: str | None,
     run: int | None,
@@ -98,6 +102,7 @@ def find(
     has_inf_or_nan.
     """
     chosen = resolve_filter(tensor_filter or ("true" if where else "has_inf_or_nan"))
+    db, dump = subject(database, root, dump, partial(check_search, database, chosen, where, exclude_node_names))
     found = db.find(chosen, first, device, exclude_node_names, where=where, dump=dump, run=run)
     print_answer(found, output_format, data_columns(found, "nan_count", "pos_inf_count", "neg_inf_count", "min", "max"))
     options.exit_if_failed(found, check)

@@ -1,21 +1,25 @@
 """The command that writes a web page."""
 
+from typing import Any
+
 import click
 
 from dumpdb.cli import options
 from dumpdb.cli.app import cli, say
-from dumpdb.database import Database
+from dumpdb.cli.indexing import subject
 
 
 @cli.command()
 @click.argument("file", metavar="FILE.html")
-@options.database
+@options.root
+@options.database_path
 @options.dump
 @options.run
-def report(file: str, db: Database, dump: str | None, run: int | None) -> None:
+def report(file: str, run: int | None, **about: Any) -> None:
     """Write one page that shows where a NaN came from, and works offline.
 
     It holds the verdict of why, the path from origin to harm, plots, a heat map, the tensors and the problems.
     """
+    db, dump = subject(**about)
     db.report(file, dump=dump, run=run)
     say(f"Wrote {file}.")

@@ -13,6 +13,7 @@ from dumpdb.query.session import Scope, Session, matching
 
 Predicate = Callable[[Datum, Any], Any]
 
+DEFAULT_FILTER = "has_inf_or_nan"
 SORT_KEYS = {
     "timestamp": (),
     "dump_size": ("dump_size_bytes",),
@@ -52,10 +53,7 @@ def select(session: Session, selection: Selection) -> Answer[Datum]:
         raise InputError(f"Cannot take the first {selection.first_n} rows. Give a number from 1, or 0 for all.")
     narrowed, parameters = _narrowing(session, selection)
     order, undecided = _order(selection), list[str]()
-    tests = [f"({selection.where}\n)"] if selection.where else []
-    if isinstance(selection.filter, str):
-        tests.append(_condition(session, selection.filter))
-    test = f"({' AND '.join(tests) or 'true'})"
+    test = _test(session, selection)
     if callable(selection.filter):
         found = select_data(
             session, f"{narrowed} AND {test} AND ({_LOADABLE}) AND NOT ({_NOTHING_STORED})", parameters, order
@@ -67,7 +65,7 @@ def select(session: Session, selection: Selection) -> Answer[Datum]:
         ]
     else:
         found = select_data(session, f"{narrowed} AND {test}", parameters, order, selection.first_n)
-    if tests:
+    if selection.where or isinstance(selection.filter, str):
         shown = selection.filter if isinstance(selection.filter, str) and not selection.where else "the condition"
         undecided += _unknown(session, narrowed, test, parameters, shown)
     found.undecided, found.gaps = undecided, session.loss_gaps(selection.scope) + undecided
@@ -103,6 +101,18 @@ def passing(candidates: Answer[Datum], predicate: Predicate, first_n: int) -> An
             if len(found) == first_n:
                 break
     return found
+
+
+def check_test(session: Session, selection: Selection) -> None:
+    """Has DuckDB bind the selection's SQL, and reads no rows."""
+    session.rows(f"FROM located_data() data WHERE {_test(session, selection)} LIMIT 0")
+
+
+def _test(session: Session, selection: Selection) -> str:
+    tests = [f"({selection.where}\n)"] if selection.where else []
+    if isinstance(selection.filter, str):
+        tests.append(_condition(session, selection.filter))
+    return f"({' AND '.join(tests) or 'true'})"
 
 
 def _condition(session: Session, text: str) -> str:
