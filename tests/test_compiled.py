@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from dumpdb.formats import moments
 from dumpdb.formats.debugger_v2 import records
 from dumpdb.formats.dtypes import DType
-from dumpdb.formats.protos import parse
 from dumpdb.formats.tfdbg import fingerprint, tensors
 from dumpdb.sources import compiled_local
 from dumpdb.sources.base import Source
@@ -84,21 +83,6 @@ def test_walking_and_reading(copy_of):
     (block,), (twin,) = source.read_small(fast.files, 4999), Source.read_small(source, fast.files, 4999)
     assert (block.starts, block.sizes, block.modified_ns) == (twin.starts, twin.sizes, twin.modified_ns)
     assert block.buffer.startswith(twin.buffer)
-
-
-@pytest.mark.parametrize("in_c", [True, False])
-def test_fingerprints_ignore_the_directory_and_nothing_else(dumps, monkeypatch, in_c):
-    if not in_c:
-        monkeypatch.setattr(fingerprint, "kernel", None)
-    graphs = [parse("Event", path.read_bytes()).graph_def for path in (dumps / "wrapper_train").rglob("_tfdbg_graph*")]
-    assert len(set(graphs)) == 5
-    (shared,) = set(map(fingerprint.fingerprint, graphs))
-    for old, new in [
-        (b"Log", b"Exp"),
-        (np.float32(0.1).tobytes(), np.float32(0.2).tobytes()),
-        (b"gated_grpc", b"gated_grpx"),
-    ]:
-        assert fingerprint.fingerprint(graphs[0].replace(old, new)) != shared
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ _STORAGE = {pa.int32(): np.int32, pa.int64(): np.int64, pa.uint64(): np.uint64, 
 
 def from_numpy(values: NDArray[Any], kind: pa.DataType, valid: NDArray[np.bool_] | None = None) -> pa.Array:
     data = _bits(values != 0) if kind == pa.bool_() else pa.py_buffer(np.ascontiguousarray(values, _STORAGE[kind]))
-    return pa.Array.from_buffers(kind, len(values), [None if valid is None else _bits(valid), data])
+    return pa.Array.from_buffers(kind, len(values), [_bits(valid), data])
 
 
 def from_floats(values: NDArray[np.float64], kind: pa.DataType) -> pa.Array:
@@ -26,9 +26,12 @@ def from_floats(values: NDArray[np.float64], kind: pa.DataType) -> pa.Array:
 
 
 def from_list(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    valid = np.array([value is not None for value in values], bool)
+    nulls = values.count(None)
+    if nulls == len(values):
+        return pa.nulls(nulls, kind)
+    valid = np.array([value is not None for value in values], bool) if nulls else None
     if kind == pa.string():
-        texts = [value or "" for value in values]
+        texts = [value or "" for value in values] if nulls else values
         if not (joined := "".join(texts)).isascii():
             texts = [text.encode(errors="backslashreplace") for text in texts]
         data = pa.py_buffer(joined.encode(errors="backslashreplace"))
@@ -37,7 +40,8 @@ def from_list(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
         lists = [value or () for value in values]
         items = from_list(list(chain.from_iterable(lists)), kind.value_type)
         return pa.Array.from_buffers(kind, len(values), [_bits(valid), _offsets(lists)], children=[items])
-    return from_numpy(np.array([value or 0 for value in values], _STORAGE.get(kind, bool)), kind, valid)
+    numbers = [value or 0 for value in values] if nulls else values
+    return from_numpy(np.array(numbers, _STORAGE.get(kind, bool)), kind, valid)
 
 
 def table_of_rows(schema: pa.Schema, rows: Iterable[Sequence[Any]]) -> pa.Table:
@@ -61,9 +65,9 @@ def table_of_columns(schema: pa.Schema, columns: Mapping[str, NDArray[Any]]) -> 
     return pa.Table.from_arrays([build(field) for field in schema], schema=schema)
 
 
-def _bits(flags: NDArray[np.bool_]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+def _bits(flags: NDArray[np.bool_] | None) -> pa.Buffer | None:
+    return None if flags is None else pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
 def _offsets(items: Sequence[Sequence[Any]]) -> pa.Buffer:
-    return pa.py_buffer(np.cumsum([0, *map(len, items)], dtype=np.int32))
+    return pa.py_buffer(np.fromiter(accumulate(map(len, items), initial=0), np.int32, len(items) + 1))

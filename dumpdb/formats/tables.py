@@ -126,7 +126,7 @@ def table(name: str, rows: Iterable[Sequence[Any]]) -> pa.Table:
 
 def graph_identity(description: object) -> int:
     """53 bits, so that the id survives JSON readers that hold every number as a double."""
-    return xxhash.xxh3_64_intdigest(json.dumps(description).encode()) >> 11
+    return xxhash.xxh3_64_intdigest(json.dumps(description, check_circular=False).encode()) >> 11
 
 
 def graph_tables(graph_id: int, **rows: Iterable[Sequence[Any]]) -> dict[str, pa.Table]:

@@ -76,7 +76,7 @@ def file_names(data):
 
 
 def graph_file(data):
-    graphs._partitions.clear()
+    graphs._partitions = graphs._Once()
     for content in (message_class("Event")(graph_def=data).SerializeToString(), data):
         found = plain(runs.read_runs(MemorySource({GRAPH: content}), [GRAPH], None, True))
         assert found["problems"] or found["runs"][0]["graph_id"] is not None

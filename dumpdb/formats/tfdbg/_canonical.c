@@ -1,5 +1,6 @@
-/* Rewrites a serialized graph so that two steps' copies of it are the same bytes, at a twentieth of the cost of parsing.
- * Attributes are put in order, and those that name the step's directory are dropped. The result is only for hashing. */
+/* Rewrites a serialized graph so that two steps' copies of it are the same bytes, without the GIL.
+ * Nodes and attributes are put in order, and attributes that name the step's directory are dropped.
+ * The result is only for hashing. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -7,6 +8,11 @@
 #include "../wire.h"
 
 enum { NODE = 1, ATTRIBUTE = 5, MOST_ATTRIBUTES = 256 };
+
+typedef struct {
+    uint64_t key;
+    const uint8_t *body, *end;
+} Node;
 
 static int starts_with(const Field *field, const char *text) {
     return field->value >= strlen(text) && memcmp(field->body, text, strlen(text)) == 0;
@@ -23,7 +29,7 @@ static uint8_t *copy(uint8_t *to, const Field *field) {
 }
 
 /* Writes no more bytes than the node has. Returns NULL for a node that is not well formed. */
-static uint8_t *write_node(uint8_t *to, const Field *node) {
+static uint8_t *write_node(uint8_t *to, const Node *node) {
     Field field, attributes[MOST_ATTRIBUTES];
     int count = 0, of_debugger = 0;
     *to++ = 0; /* No field begins like this, so nodes cannot run together. */
@@ -44,20 +50,58 @@ static uint8_t *write_node(uint8_t *to, const Field *node) {
     return to;
 }
 
+/* Any order serves that does not depend on the given one. Two names with one key only make a graph look new. */
+static uint64_t key_of(const Field *node) {
+    Field name;
+    uint64_t key = 0, word;
+    if (!read_field(node->body, node->end, &name)) return 0;
+    for (const uint8_t *at = name.start; at < name.end; at += 8) {
+        if (name.end - at >= 8) {
+            memcpy(&word, at, 8);
+        } else {
+            word = 0, memcpy(&word, at, (size_t)(name.end - at));
+        }
+        key = (key ^ word) * 0x9e3779b97f4a7c15u;
+        key ^= key >> 32;
+    }
+    return key;
+}
+
+static int by_key(const void *one, const void *other) {
+    const Node *a = one, *b = other;
+    return (a->key > b->key) - (a->key < b->key);
+}
+
+/* Returns the number of nodes, or -1 for a graph that is not well formed. Without `nodes` it only counts. */
+static Py_ssize_t list_nodes(const uint8_t *at, const uint8_t *end, Node *nodes) {
+    Py_ssize_t count = 0;
+    for (Field field; at < end; at = field.end) {
+        if (!read_field(at, end, &field)) return -1;
+        if (field.number != NODE || field.type != DELIMITED) continue;
+        if (nodes) nodes[count] = (Node){key_of(&field), field.body, field.end};
+        count++;
+    }
+    return count;
+}
+
+static uint8_t *write_graph(uint8_t *to, const uint8_t *at, const uint8_t *end) {
+    Py_ssize_t count = list_nodes(at, end, NULL);
+    Node *nodes = count < 0 ? NULL : calloc((size_t)count + 1, sizeof *nodes);
+    if (!nodes) return NULL;
+    list_nodes(at, end, nodes);
+    qsort(nodes, (size_t)count, sizeof *nodes, by_key);
+    for (Py_ssize_t i = 0; to && i < count; i++) to = write_node(to, &nodes[i]);
+    free(nodes);
+    return to;
+}
+
 /* Returns the length written to the second buffer, or -1 for a graph that is not well formed. */
 static PyObject *canonical(PyObject *module, PyObject *arguments) {
     Py_buffer graph, output;
     if (!PyArg_ParseTuple(arguments, "y*w*", &graph, &output)) return NULL;
-    const uint8_t *at = graph.buf, *end = at + graph.len;
-    uint8_t *to = output.len >= graph.len ? output.buf : NULL;
+    uint8_t *to = NULL;
     Py_BEGIN_ALLOW_THREADS
-    for (Field field; to && at < end; at = field.end) {
-        if (!read_field(at, end, &field)) {
-            to = NULL;
-            break;
-        }
-        if (field.number == NODE && field.type == DELIMITED) to = write_node(to, &field);
-    }
+    if (output.len >= graph.len) to = write_graph(output.buf, graph.buf, (const uint8_t *)graph.buf + graph.len);
     Py_END_ALLOW_THREADS
     Py_ssize_t length = to ? to - (uint8_t *)output.buf : -1;
     PyBuffer_Release(&graph), PyBuffer_Release(&output);

@@ -1,26 +1,32 @@
 """Recognises a partition graph that an earlier step has already brought."""
 
-import re
+import marshal
 
+import numpy as np
 import xxhash
 
 from dumpdb.compiled import compiled
 from dumpdb.formats.protos import parse
 
 kernel = compiled("formats.tfdbg._canonical")
-_FILE_URL = re.compile(rb"file://[^\0]+")
+
+DEBUGGER_PREFIXES = COPY_PREFIX, DEBUG_PREFIX = "__copy_", "__dbg_"
+URL_ATTRIBUTES = (b"\n\x0adebug_urls", b"\n\x0edebug_ops_spec")  # How each begins when serialized.
+_PLAIN_MARSHAL = 2  # Later versions write an object differently if something else refers to it.
 
 
-def fingerprint(serialized: bytes) -> int:
-    """Equal for graphs that differ only in the order of attributes and the directory that they dump into."""
+def fingerprint(serialized: bytes | memoryview) -> int:
+    """Equal for graphs that differ only in the order of nodes and attributes, and the directory that they dump into."""
     if kernel:
-        output = bytearray(len(serialized))
+        output = np.empty(len(serialized), np.uint8).data
         if (length := kernel.canonical(serialized, output)) >= 0:
-            return xxhash.xxh3_128_intdigest(memoryview(output)[:length])
-    graph = parse("Graph", serialized)
-    canonical = graph.SerializeToString(deterministic=True)
-    debug_node = next((node for node in graph.node if "debug_urls" in node.attr), None)
-    for url in debug_node.attr["debug_urls"].list.s[:4] if debug_node else ():
-        if _FILE_URL.fullmatch(url):
-            canonical = canonical.replace(url, b"\0")
-    return xxhash.xxh3_128_intdigest(canonical)
+            return xxhash.xxh3_128_intdigest(output[:length])
+    nodes = []
+    for node in parse("ShallowGraph", bytes(serialized)).node:
+        attributes = node.attr[:]
+        if node.name.startswith(DEBUGGER_PREFIXES):
+            attributes = [each for each in attributes if not each.startswith(URL_ATTRIBUTES)]
+        nodes.append(
+            marshal.dumps([node.name, node.op, node.device, node.input[:], sorted(attributes)], _PLAIN_MARSHAL)
+        )
+    return xxhash.xxh3_128_intdigest(b"".join(sorted(nodes)))

@@ -12,7 +12,8 @@ from dumpdb.formats.problems import Damaged, Problem, lost
 from dumpdb.formats.protos import Message, parse
 from dumpdb.formats.tables import Run, table
 from dumpdb.formats.tfdbg import names
-from dumpdb.formats.tfdbg.graphs import Graph, Partition, combine, read_partition
+from dumpdb.formats.tfdbg.graphs import Graph, combine, read_partition
+from dumpdb.formats.tfdbg.partitions import Partition
 from dumpdb.formats.wire import find_field
 from dumpdb.sources.base import Source
 
