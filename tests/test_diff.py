@@ -1,10 +1,16 @@
 import shutil
 import tarfile
 
+import numpy as np
 import pytest
 
 import dumpdb
+from benchmarks.comparing import nudged_copy
+from dumpdb.analysis.diff import measures, sifting
+from dumpdb.analysis.diff.measures import Tolerance
 from dumpdb.errors import InputError, NotFoundError
+from dumpdb.query import loading
+from dumpdb.query.bulk_loading import BulkLoader, Place
 from tests import support
 
 
@@ -98,3 +104,61 @@ def test_command(cli, database):
     assert different.exit_code == 1 and support.json_rows(different)[0]["role"] == "origin"
     assert diff("train@0", "train@1", "--atol", "1e9").exit_code == 0
     assert {row["kind"] for row in support.json_rows(diff("train", "first", "--unpaired"))} == {"run"}
+
+
+@pytest.fixture(scope="module")
+def nudged(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("nudged")
+    train = unpack(directory)
+    return support.ingest(train, nudged_copy(train, directory / "nudged"))
+
+
+def spy(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or original(*given))
+    return calls
+
+
+def test_small_tensors_that_agree_are_not_loaded_one_by_one(nudged, monkeypatch):
+    loads, parses = spy(monkeypatch, loading, "load"), spy(monkeypatch, BulkLoader, "_parsed")
+    found = nudged.diff("train", "nudged")
+    assert found.passes_check and found.notes == ["A and B agree in 85 pairs of tensors over 5 runs."]
+    assert (len(loads), len(parses)) == (0, 2)
+
+
+def test_later_runs_are_not_read_once_the_first_differs(nudged, monkeypatch):
+    batches = spy(monkeypatch, BulkLoader, "load")
+    found = nudged.diff("train", "nudged", rtol=0, atol=0)
+    assert found[0].run == 0 and found.pairs_compared == 17
+    assert len({place.path.split("/")[0] for _, places in batches for place in places}) == 1
+
+
+@pytest.mark.parametrize("damage", [lambda path, old: path.write_bytes(old), lambda path, _: path.unlink()])
+def test_a_small_tensor_that_changed_after_the_ingest_is_a_gap(tmp_path, damage):
+    train = unpack(tmp_path)
+    copy = nudged_copy(train, tmp_path / "nudged")
+    db = support.ingest(train, copy)
+    path = sorted(copy.rglob("scaled_0_DebugIdentity_*"))[1]
+    damage(path, (train / path.relative_to(copy)).read_bytes())
+    with pytest.warns(dumpdb.DumpdbWarning, match="For 1 pair the values could not be loaded"):
+        assert not db.diff("train", "nudged").passes_check
+
+
+@pytest.mark.parametrize("tolerance", [Tolerance(1e-4, 1e-6), Tolerance(0, 0), Tolerance(np.inf, 0), Tolerance(0, 1)])
+def test_sifting_agrees_with_measuring(tolerance):
+    values = [0.0, -0.0, 1e-7, 1.0, 1.00001, 1e5, 1e308, -1e308, np.inf, -np.inf, np.nan]
+    a = np.array([[x, other] for x in values for _ in values for other in (0, 1e5, np.nan)])
+    b = np.array([[y, other] for _ in values for y in values for other in (0, 1e5, np.nan)])
+    measured = []
+    for x, y in zip(a, b, strict=True):
+        (errors := measures._Errors()).add(x, y)
+        measured.append(not errors.comparison(tolerance).changes)
+    assert sifting._agree(a.ravel(), b.ravel(), np.arange(0, a.size, 2), tolerance).tolist() == measured
+
+
+def test_bulk_loading_of_records_that_share_a_file():
+    root = support.unpacked("debugger_v2") / "dumps" / "healthy_full_tensor"
+    data = [d for d in support.ingest(root).find("dtype = 'float32' AND element_count > 0") if d.file_offset]
+    places = [Place(*(d[column] for column in Place._fields[:-1]), 4 * d.element_count) for d in data]
+    loaded = BulkLoader(str(root)).load(places)
+    assert data and [loaded[place] for place in places] == [d.get_tensor().tobytes() for d in data]

@@ -22,21 +22,31 @@ copies AS (
 keyed AS (
     SELECT
         side, step, node_name, output_slot, debug_op, occurrence, device, timestamp, dtype, shape, initialized, content_hash,
-        if(spread.step IS NULL, '', device) AS telling_device,
+        series_id, if(spread.step IS NULL, '', device) AS telling_device,
         dtype IN ('resource', 'variant') OR series_id IN (FROM copies) AS skipped
     FROM both_sides LEFT JOIN spread USING (step, node_name)
 )
 SELECT
-    step, node_name, output_slot, debug_op, occurrence,
+    row_number() OVER () AS pair, step, node_name, output_slot, debug_op, occurrence,
     a.device AS device_a, b.device AS device_b, a.timestamp AS timestamp_a, b.timestamp AS timestamp_b,
+    a.series_id AS series_a, b.series_id AS series_b, a.shape = b.shape AS same_shape,
     CASE WHEN b.side IS NULL THEN 'only_a'
          WHEN a.side IS NULL THEN 'only_b'
          WHEN a.skipped OR b.skipped THEN 'skipped'
          WHEN NOT a.initialized AND NOT b.initialized THEN 'equal'
-         WHEN a.content_hash = b.content_hash AND a.dtype = b.dtype AND a.shape = b.shape THEN 'equal'
+         WHEN a.content_hash = b.content_hash AND a.dtype = b.dtype AND same_shape THEN 'equal'
          ELSE 'open' END AS state
 FROM (FROM keyed WHERE side = 'a') a
 FULL JOIN (FROM keyed WHERE side = 'b') b USING (step, node_name, output_slot, debug_op, occurrence, telling_device);
+
+-- Internal: the two rows of located_data for each open pair of some steps, with their `side` and the number of the `pair`.
+CREATE OR REPLACE MACRO diff_open(runs_table, pairs_table, first_step, last_step) AS TABLE
+FROM located_data() JOIN (
+    SELECT pair, side, step, same_shape, timestamp_a, device_a,
+        run_id, if(side = 'a', series_a, series_b) AS series_id, occurrence
+    FROM query_table(pairs_table) JOIN query_table(runs_table) USING (step)
+    WHERE state = 'open' AND step BETWEEN first_step AND last_step
+) USING (run_id, series_id, occurrence);
 
 -- Internal: what only one side dumped: whole runs, whole nodes, and further tensors (turns, outputs) of shared nodes.
 CREATE OR REPLACE MACRO diff_unpaired(runs_table, pairs_table) AS TABLE

@@ -1,15 +1,22 @@
 """Where two dumps, or two runs, part."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 from dumpdb.analysis.diff import pairs, wording
 from dumpdb.analysis.diff.findings import COLUMNS, Difference, findings
 from dumpdb.analysis.diff.measures import Tolerance, compare, compare_statistics
 from dumpdb.analysis.diff.run_names import Sides, sides_named
+from dumpdb.analysis.diff.sifting import agreeing
 from dumpdb.errors import TensorUnavailableError
+from dumpdb.query.bulk_loading import BulkLoader
+from dumpdb.query.datum import Datum
 from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Session
 from dumpdb.text import counted
+
+_GROWTH = 8
+_MOST_PAIRS_AT_ONCE = 10_000
 
 
 class Diff(Answer[Row]):
@@ -43,6 +50,20 @@ def diff(session: Session, a: str, b: str, rtol: float, atol: float) -> Diff:
     return comparer.answer()
 
 
+def _stretches(steps: list[Row]) -> Iterator[list[Row]]:
+    """The steps that have open pairs, ever more at a time: little is read past an early difference."""
+    stretch: list[Row] = []
+    size = enough = 0
+    for step in steps:
+        if step.open:
+            stretch.append(step)
+            if (size := size + step.open) >= enough:
+                yield stretch
+                stretch, size, enough = [], 0, min(_GROWTH * size, _MOST_PAIRS_AT_ONCE)
+    if stretch:
+        yield stretch
+
+
 class _Comparer:
     def __init__(self, session: Session, sides: Sides, tolerance: Tolerance) -> None:
         self.session, self.sides, self.tolerance = session, sides, tolerance
@@ -52,19 +73,30 @@ class _Comparer:
     def answer(self) -> Diff:
         answer = Diff(pairs.unpaired(self.session))
         steps = pairs.shared_steps(self.session)
-        done: list[Row] = []
-        for step in steps:
-            done.append(step)
-            if step.open and (differences := list(self._differences(step.step))):
-                answer += findings(self.session, step.step, differences)
-                break
+        done: list[Row] = steps
+        if parting := self._first_differences(steps):
+            last, differences = parting
+            answer += findings(self.session, last, differences)
+            done = [step for step in steps if step.step <= last]
         answer.pairs_compared = sum(step.pairs for step in done)
         answer.gaps += self._gaps(done)
         answer.notes += self._notes(answer, len(done), len(steps) - len(done))
         return answer
 
-    def _differences(self, step: int) -> Iterator[Difference]:
-        for a, b in pairs.open_pairs(self.session, step):
+    def _first_differences(self, steps: list[Row]) -> tuple[int, list[Difference]] | None:
+        query = "SELECT root FROM stored_dumps WHERE dump = $dump"
+        loaders = [BulkLoader(self.session.value(query, dump=side.dump)) for side in (self.sides.a, self.sides.b)]
+        for stretch in _stretches(steps):
+            settled = list(agreeing(pairs.small_pairs(self.session, stretch), loaders, self.tolerance))
+            if len(settled) == sum(step.open for step in stretch):
+                continue
+            for step, tensors in groupby(pairs.open_pairs(self.session, stretch, settled), lambda pair: pair[0].step):
+                if differences := list(self._differences(tensors)):
+                    return step, differences
+        return None
+
+    def _differences(self, tensors: Iterable[tuple[Datum, Datum]]) -> Iterator[Difference]:
+        for a, b in tensors:
             self.summaries += not (a.has_values and b.has_values)
             try:
                 comparison = compare(a, b, self.tolerance)

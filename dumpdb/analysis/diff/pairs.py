@@ -1,11 +1,23 @@
 """The temporary tables `sides` and `pairs`, and what is read from them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from dumpdb.analysis.diff.run_names import Sides
+from dumpdb.query.bulk_loading import Place
 from dumpdb.query.datum import Datum, select_data
 from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Session
+
+FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}  # With the bytes of an element.
+SMALL_BYTES = 256 << 10
+
+
+class SmallPair(NamedTuple):
+    number: int
+    dtypes: tuple[str, str]
+    a: Place
+    b: Place
 
 
 def pair(session: Session, sides: Sides) -> None:
@@ -31,19 +43,34 @@ def unpaired(session: Session) -> Answer[Row]:
     return session.rows("FROM diff_unpaired('sides', 'pairs')")
 
 
-def open_pairs(session: Session, step: int) -> Iterator[tuple[Datum, Datum]]:
-    """The pairs that their hashes do not settle, in A's time order."""
-    return zip(_open_data(session, "a", step), _open_data(session, "b", step), strict=True)
+def small_pairs(session: Session, steps: Sequence[Row]) -> Iterator[SmallPair]:
+    """The open pairs of small float tensors of one shape. The session can do nothing else until they are all taken."""
+    item_size = f"CASE dtype {' '.join(f'WHEN {name!r} THEN {size}' for name, size in FLOATS.items())} END"
+    places = ", ".join(f"{side}.{column}" for side in "ab" for column in Place._fields)
+    query = f"""
+        WITH small AS MATERIALIZED (
+            SELECT *, element_count * {item_size} AS length FROM diff_open('sides', 'pairs', ?, ?)
+            WHERE same_shape AND content_hash IS NOT NULL AND length > 0 AND dump_size_bytes <= {SMALL_BYTES}
+        )
+        SELECT pair, a.dtype, b.dtype, {places}
+        FROM (FROM small WHERE side = 'a') a JOIN (FROM small WHERE side = 'b') b USING (pair) ORDER BY a.timestamp
+    """
+    result, width = session.connection.execute(query, [steps[0].step, steps[-1].step]), len(Place._fields)
+    while rows := result.fetchmany(256):
+        for row in rows:
+            yield SmallPair(row[0], row[1:3], Place._make(row[3:-width]), Place._make(row[-width:]))
 
 
-def _open_data(session: Session, side: str, step: int) -> Answer[Datum]:
-    source = f"""(
-        SELECT d.*, p.timestamp_a, p.device_a FROM located_data() d JOIN sides s USING (run_id)
-        JOIN pairs p USING (step, node_name, output_slot, debug_op, occurrence)
-        WHERE s.side = '{side}' AND step = $step AND p.state = 'open' AND d.device = p.device_{side}
-    )"""
-    order = "timestamp_a, occurrence, node_name, output_slot, debug_op, device_a"
-    return select_data(session, "true", {"step": step}, order, source=source)
+def open_pairs(session: Session, steps: Sequence[Row], settled: list[int]) -> Iterator[tuple[Datum, Datum]]:
+    """The pairs that are neither settled by their hashes nor have one of these numbers, in A's time order."""
+    data = select_data(
+        session,
+        "pair NOT IN (SELECT unnest($settled::BIGINT[]))",
+        {"first": steps[0].step, "last": steps[-1].step, "settled": str(settled)},  # DuckDB takes text far faster.
+        "step, timestamp_a, occurrence, node_name, output_slot, debug_op, device_a, pair, side",
+        source="diff_open('sides', 'pairs', $first, $last)",
+    )
+    return zip(data[::2], data[1::2], strict=True)
 
 
 def differing_inputs(session: Session, step: int, differing: list[Datum]) -> list[Row]:
