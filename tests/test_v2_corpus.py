@@ -191,3 +191,7 @@ def test_eager_ops_keep_their_names_from_step_to_step(scenario):
     first, second, third = support.rows(support.ingest(CORPUS / "dumps" / scenario), f"{query} GROUP BY run")
     assert first == second == third
     assert len(set(first[0])) == len(first[0]) > 1
+
+
+def test_a_node_has_one_stack(db):
+    assert not support.rows(db, "SELECT graph_id, node_name, depth FROM stack_frames GROUP BY ALL HAVING count(*) > 1")

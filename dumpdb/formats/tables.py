@@ -113,10 +113,11 @@ SCHEMAS = {
         ("graph_id", *Watch._fields), _LONG, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _FLAG, _FLAG, _DOUBLE, _DOUBLE
     ),
     "problems": _schema(("path", "severity", "kind", "message", "timestamp"), _TEXT, _TEXT, _TEXT, _TEXT, _LONG),
+    # A file whose lines are NULL keeps those that are stored, and a graph with a NULL node keeps its stacks.
     "source_files": _schema(("file_path", "ownership", "lines"), _TEXT, _INT, _TEXTS),
     "frames": _schema(("frame_id", "file_path", "line", "function"), _INT, _TEXT, _INT, _TEXT),
     "stacks": _schema(("graph_id", "node_name", "frame_ids"), _LONG, _TEXT, pa.list_(_INT)),
-    "withdrawn": _schema(("path",), _TEXT),  # Files whose rows no longer hold.
+    "withdrawn": _schema(("path", "file_offset"), _TEXT, _LONG),  # Files whose rows no longer hold, from there on.
 }
 
 

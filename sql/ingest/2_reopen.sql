@@ -6,7 +6,8 @@ SELECT d.run_id, d.series_id, d.occurrence
 FROM staged_withdrawn w
 JOIN settling p USING (part_id)
 JOIN stored_runs r USING (part_id)
-JOIN located_data() d ON d.run_id = r.run_id AND d.path = path_below(p.directory, w.path);
+JOIN located_data() d ON d.run_id = r.run_id AND d.path = path_below(p.directory, w.path)
+    AND d.file_offset >= w.file_offset;
 
 CREATE OR REPLACE TEMP TABLE reopened AS
 WITH earlier AS (FROM stored_runs WHERE part_id IN (SELECT part_id FROM settling))

@@ -1,12 +1,19 @@
--- Replaces the source files, frames and stacks of the settling parts.
+-- Replaces the source files, frames and stacks of the settling parts. A file that is staged without lines keeps its own,
+-- and a graph that is staged without a node keeps its stacks.
 
-DELETE FROM stored_source_files WHERE part_id IN (SELECT part_id FROM settling);
+DELETE FROM stored_source_files f
+WHERE part_id IN (SELECT part_id FROM settling) AND NOT EXISTS (
+    FROM staged_source_files kept WHERE kept.lines IS NULL AND kept.part_id = f.part_id AND kept.file_path = f.file_path
+);
 DELETE FROM stored_frames WHERE part_id IN (SELECT part_id FROM settling);
-DELETE FROM stored_stacks WHERE part_id IN (SELECT part_id FROM settling);
+DELETE FROM stored_stacks s
+WHERE part_id IN (SELECT part_id FROM settling) AND NOT EXISTS (
+    FROM staged_stacks kept WHERE kept.node_name IS NULL AND kept.part_id = s.part_id AND kept.graph_id = s.graph_id
+);
 
-INSERT INTO stored_source_files FROM staged_source_files SEMI JOIN settling USING (part_id);
+INSERT INTO stored_source_files FROM staged_source_files SEMI JOIN settling USING (part_id) WHERE lines IS NOT NULL;
 INSERT INTO stored_frames FROM staged_frames SEMI JOIN settling USING (part_id);
-INSERT INTO stored_stacks FROM staged_stacks SEMI JOIN settling USING (part_id);
+INSERT INTO stored_stacks FROM staged_stacks SEMI JOIN settling USING (part_id) WHERE node_name IS NOT NULL;
 
 DELETE FROM staged_source_files WHERE part_id IN (SELECT part_id FROM settling);
 DELETE FROM staged_frames WHERE part_id IN (SELECT part_id FROM settling);

@@ -19,7 +19,7 @@ CREATE OR REPLACE TEMP TABLE staged_problems (
     part_id INTEGER, path VARCHAR, severity VARCHAR, kind VARCHAR, message VARCHAR, timestamp BIGINT
 );
 
-CREATE OR REPLACE TEMP TABLE staged_withdrawn (part_id INTEGER, path VARCHAR);
+CREATE OR REPLACE TEMP TABLE staged_withdrawn (part_id INTEGER, path VARCHAR, file_offset BIGINT);
 
 -- The parts that are whole, and go into the next commit.
 CREATE OR REPLACE TEMP TABLE settling AS FROM stored_parts LIMIT 0;

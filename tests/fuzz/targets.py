@@ -3,11 +3,12 @@
 import os
 from contextlib import suppress
 from io import BytesIO
+from unittest import mock
 
 import numpy as np
 
 from dumpdb.errors import DumpdbError
-from dumpdb.formats.debugger_v2 import file_sets, records
+from dumpdb.formats.debugger_v2 import file_sets, records, splitting
 from dumpdb.formats.dtypes import STRING
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.protos import message_class, parse
@@ -69,7 +70,7 @@ def file_names(data):
     assert list(found.paths) == list(filter(names.is_tensor_file, paths))
     assert len(found.paths) + len(found.strays) == len(paths)
     assert all(0 <= number < 2**63 for number in (*found.timestamps, *found.collisions))
-    table("withdrawn", [(names.device_of_directory(path),) for path in paths]).validate(full=True)
+    table("withdrawn", [(names.device_of_directory(path), 0) for path in paths]).validate(full=True)
     file_sets.set_names(paths)
     metadata = sorted(set(filter(names.is_metadata, paths)))
     plain(runs.read_runs(MemorySource(dict.fromkeys(metadata, b"")), metadata, None, False))
@@ -97,9 +98,13 @@ def v2_records(data):
         twin = np.empty((len(content) // 16, rows.shape[1]), np.int64)
         assert records._scan_in_python(content, twin) == (len(rows), used)
         assert rows[:, : records.TEMPLATE].tolist() == twin[: len(rows), : records.TEMPLATE].tolist()
+        parts = splitting.split(content, rows)
+        with mock.patch.object(records, "kernel", None):
+            twins = splitting.split(content, rows)
+        assert [each.tolist() for each in parts[1:]] == [each.tolist() for each in twins[1:]]
         problems = []
         found = list(records.events(MemorySource({"file": content}), "file", len(content), problems))
-        assert problems or sum(size for _, size, _ in found) == len(content)
+        assert problems or (len(found), used) == (len(rows), len(content))
 
 
 def v2_file_set(data):

@@ -1,12 +1,16 @@
-/* Splits a buffer into TFRecords, checks them, and finds the time and the tensor of each trace. See records.py. */
+/* Splits a buffer into TFRecords, checks them, and finds what differs among records of one kind. See records.py. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <stdlib.h>
 
 #include "../wire.h"
 
 enum { START, LENGTH, IS_SOUND, TIME_BITS, CONTENT_START, CONTENT_LENGTH, TEMPLATE, WIDTH };
-enum { HEADER = 12, FOOTER = 4, WALL_TIME = 1, TRACE = 10, TENSOR = 5, CONTENT = 4, MOST_LEADING_FIELDS = 64 };
+enum { HEADER = 12, FOOTER = 4, MOST_LEADING_FIELDS = 64 };
+enum { WALL_TIME = 1, EXECUTION = 9, TRACE = 10 };             /* Fields of an event, */
+enum { INPUTS = 4, OUTPUTS = 5, TENSORS = 7, TENSOR = 5 };     /* of an execution or a trace, */
+enum { DTYPE = 1, CONTENT = 4, STRING = 7 };                   /* and of a tensor, with one dtype. */
 
 static uint32_t table[256];
 
@@ -58,6 +62,12 @@ static int find(const uint8_t *at, const uint8_t *end, uint64_t number, Field *f
     return 0;
 }
 
+/* Strings need parsing one by one, so they stay part of the template. */
+static int find_content(const Field *tensor, Field *content) {
+    int is_string = tensor->end - tensor->body >= 2 && tensor->body[0] == DTYPE << 3 && tensor->body[1] == STRING;
+    return !is_string && find(tensor->body, tensor->end, CONTENT, content);
+}
+
 static void describe(const uint8_t *base, const uint8_t *at, const uint8_t *end, int64_t *row) {
     Field field, trace, tensor, content = {.body = end, .end = end};
     row[TIME_BITS] = 0;
@@ -65,8 +75,7 @@ static void describe(const uint8_t *base, const uint8_t *at, const uint8_t *end,
         row[TIME_BITS] = (int64_t)field.value;
         at = field.end;
     }
-    if (find(at, end, TRACE, &trace) && find(trace.body, trace.end, TENSOR, &tensor)
-        && find(tensor.body, tensor.end, CONTENT, &field)) {
+    if (find(at, end, TRACE, &trace) && find(trace.body, trace.end, TENSOR, &tensor) && find_content(&tensor, &field)) {
         content = field;
     }
     row[CONTENT_START] = content.body - base;
@@ -96,7 +105,89 @@ static PyObject *scan(PyObject *module, PyObject *arguments) {
     return Py_BuildValue("nn", count, (Py_ssize_t)(at - base));
 }
 
-static PyMethodDef methods[] = {{"scan", scan, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+/* Counts what does not fit, so that the caller can come again with room for all. */
+typedef struct {
+    int64_t *items;
+    Py_ssize_t count, room;
+} List;
+
+static void append(List *list, int64_t item) {
+    if (list->count < list->room) list->items[list->count] = item;
+    list->count++;
+}
+
+/* Appends the tensor ids of an execution, and the start and length of each tensor's content. Hashes the rest. */
+static uint64_t take_apart(const uint8_t *base, const uint8_t *at, const uint8_t *end, List *ids, List *contents) {
+    Field execution, field, content;
+    uint64_t hash = 0, id;
+    if (!find(at, end, EXECUTION, &execution) || execution.end != end) return mix(hash, at, end);
+    for (at = execution.body; read_field(at, end, &field); at = field.end) {
+        if (field.type == DELIMITED && (field.number == INPUTS || field.number == OUTPUTS)) {
+            uint64_t count = 0;
+            for (; (field.body = read_varint(field.body, field.end, &id)); count++) append(ids, (int64_t)id);
+            uint64_t words[] = {field.number, count};
+            hash = mix(hash, (const uint8_t *)words, (const uint8_t *)(words + 2));
+        } else if (field.type == DELIMITED && field.number == TENSORS) {
+            if (!find_content(&field, &content)) content.body = content.end = field.end;
+            append(contents, content.body - base), append(contents, content.end - content.body);
+            hash = mix(mix(hash, at, content.body), content.end, field.end);
+        } else {
+            hash = mix(hash, at, field.end);
+        }
+    }
+    return mix(hash, at, end);
+}
+
+/* For each row of scan, gives the template and where its ids and contents end. Returns the lengths of those lists. */
+static PyObject *split(PyObject *module, PyObject *arguments) {
+    Py_buffer data, rows, found, id_room, content_room;
+    if (!PyArg_ParseTuple(arguments, "y*y*w*w*w*", &data, &rows, &found, &id_room, &content_room)) return NULL;
+    List ids = {id_room.buf, 0, id_room.len / 8}, contents = {content_room.buf, 0, content_room.len / 8};
+    List out = {found.buf, 0, found.len / 8};
+    const uint8_t *base = data.buf;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t number = 0; number < rows.len / (WIDTH * 8); number++) {
+        const int64_t *row = (const int64_t *)rows.buf + WIDTH * number;
+        if (row[START] < 0 || row[LENGTH] < 0 || row[LENGTH] > data.len - row[START]) break;
+        append(&out, (int64_t)take_apart(base, base + row[START], base + row[START] + row[LENGTH], &ids, &contents));
+        append(&out, ids.count), append(&out, contents.count / 2);
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&data), PyBuffer_Release(&rows), PyBuffer_Release(&found);
+    PyBuffer_Release(&id_room), PyBuffer_Release(&content_room);
+    return Py_BuildValue("nn", ids.count, contents.count);
+}
+
+/* Numbers the distinct keys as they come, and notes where each first comes. Returns how many there are. */
+static PyObject *number(PyObject *module, PyObject *arguments) {
+    Py_buffer given, numbered, placed;
+    if (!PyArg_ParseTuple(arguments, "y*w*w*", &given, &numbered, &placed)) return NULL;
+    const uint64_t *keys = given.buf;
+    int64_t *numbers = numbered.buf, *firsts = placed.buf, count = 0;
+    Py_ssize_t length = Py_MIN(given.len, Py_MIN(numbered.len, placed.len)) / 8;
+    int bits = 1;
+    while ((Py_ssize_t)1 << bits < 2 * length) bits++;
+    uint32_t *slots = length < INT32_MAX ? calloc((size_t)1 << bits, sizeof *slots) : NULL; /* A number plus 1. */
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t at = 0; slots && at < length; at++) {
+        size_t slot = keys[at] * 0x9E3779B97F4A7C15u >> (64 - bits);
+        while (slots[slot] && keys[firsts[slots[slot] - 1]] != keys[at]) slot = (slot + 1) & (((size_t)1 << bits) - 1);
+        if (!slots[slot]) firsts[count] = at, slots[slot] = (uint32_t)++count;
+        numbers[at] = slots[slot] - 1;
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&given), PyBuffer_Release(&numbered), PyBuffer_Release(&placed);
+    if (!slots) return PyErr_NoMemory();
+    free(slots);
+    return PyLong_FromLongLong(count);
+}
+
+static PyMethodDef methods[] = {
+    {"scan", scan, METH_VARARGS, NULL},
+    {"split", split, METH_VARARGS, NULL},
+    {"number", number, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_records", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__records(void) {

@@ -5,17 +5,15 @@ tensor becomes a constant. And a call lists a dict's values by sorted key, while
 dict's own order. No record has the keys, so only the values can show that the two orders differ.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby, islice, takewhile
 
 from dumpdb.formats.debugger_v2.executions import Execution
-from dumpdb.formats.debugger_v2.functions import Graph
+from dumpdb.formats.debugger_v2.functions import NUMBER, Graph
 from dumpdb.formats.debugger_v2.program import Program
 from dumpdb.formats.debugger_v2.sightings import Sighting, Sightings, is_float
 
-_NUMBER = re.compile(r"_[0-9]+$")
 _KEEP_SIZE = {"Reshape", "ExpandDims", "Squeeze", "Transpose", "Neg", "Abs", "Square", "Log", "Sqrt"}
 # Ops whose output has the dtype of their first inputs, and is bad if one of those is; with the number of such inputs.
 _KEEP_BAD = dict.fromkeys(_KEEP_SIZE | {"Sum", "Mean", "Conv2D"}, 1) | dict.fromkeys(
@@ -111,7 +109,7 @@ def reordered(
 
 def _parameters(arguments: Sequence[str]) -> Iterator[list[str]]:
     """The tensors of one parameter are named `x`, `x_1`, `x_2`."""
-    return (list(group) for _, group in groupby(arguments, key=lambda name: _NUMBER.sub("", name)))
+    return (list(group) for _, group in groupby(arguments, key=lambda name: NUMBER.sub("", name)))
 
 
 def _fits(value: Sighting, readers: Sequence[tuple[str, Sighting]]) -> bool:

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from dumpdb.formats.debugger_v2 import file_sets
-from dumpdb.formats.debugger_v2.eager_steps import WRITES
+from dumpdb.formats.debugger_v2.batches import FETCHES
+from dumpdb.formats.debugger_v2.eager_steps import is_write
 from dumpdb.formats.debugger_v2.functions import Graph
 from dumpdb.formats.debugger_v2.program import Program
 from dumpdb.formats.debugger_v2.stacks import Stack
@@ -18,19 +19,21 @@ _CHOSEN_BACK_END = re.compile(r"""^[^#]*KERAS_BACKEND["']\]? *[=,] *["'](\w+)"""
 _FIT = re.compile(r"keras/.*(trainer|training)\.py:(fit|train_on_batch)$")
 _SAVING = re.compile(r"/python/(checkpoint|saved_model|training/(tracking|saving))/")
 _DATASET = re.compile(r"/python/data/ops/")
-_GRADIENT = re.compile(r":(imperative_grad|_GradientsHelper)$")
 _SET_UP = re.compile(r"(keras|/python)/.*:(build|compile|__init__)$")
-_FETCHES = ("IteratorGetNext", "IteratorGetNextSync", "MultiDeviceIteratorGetNextFromShard")
 _CALLED = re.compile(r"^__(?:inference|forward)_|_[0-9]+$")
 _XLA = (
     "Look at the program's error. If it names DebugNumericSummaryV2 or DebugIdentityV2, TensorFlow's debug ops "
     "met XLA: dump with jit_compile=False, or after tf.config.run_functions_eagerly(True)."
 )
 
+_Counts = Mapping[tuple[str, str, int], int]  # Of traces, by graph id, op and slot.
 
-def blind_spots(name: str, program: Program, timeline: Timeline, is_guest_process: bool) -> Iterator[Problem]:
+
+def blind_spots(
+    name: str, program: Program, timeline: Timeline, counts: _Counts, is_guest_process: bool
+) -> Iterator[Problem]:
     """`is_guest_process` is for one that runs graphs of another, and so records no calls."""
-    sight = _Sight(program, timeline, f"{name}.{file_sets.TRACES}")
+    sight = _Sight(program, timeline, counts, f"{name}.{file_sets.TRACES}")
     if found := list(sight.other_back_end()):
         return iter(found)
     found += [*sight.unrecorded_floats(), *sight.untraced_functions()]
@@ -40,26 +43,26 @@ def blind_spots(name: str, program: Program, timeline: Timeline, is_guest_proces
 
 
 class _Sight:
-    def __init__(self, program: Program, timeline: Timeline, path: str) -> None:
+    def __init__(self, program: Program, timeline: Timeline, traces: _Counts, path: str) -> None:
         self._program, self._timeline, self._path = program, timeline, path
         self._graphs = graphs = dict(program.functions.graphs)
         self._places = [f"{file}:{function}".replace("\\", "/") for file, _, function in program.code.frames]
-        self._gradient_frames, self._saving_frames = self._frames(_GRADIENT), self._frames(_SAVING)
-        self._dataset_frames = self._frames(_DATASET)
+        self._saving_frames, self._dataset_frames = self._frames(_SAVING), self._frames(_DATASET)
         self._counts: defaultdict[Graph, Counter[str]] = defaultdict(Counter)  # Of each op's traces.
-        for (graph_id, op_name, _), count in timeline.trace_counts.items():
+        for (graph_id, op_name, _), count in traces.items():
             counts = self._counts[graphs[graph_id]]
             counts[op_name] = max(count, counts[op_name])
         self._traced = list(self._counts)
-        self._slots = {(graphs[graph_id], op_name, slot) for graph_id, op_name, slot in timeline.trace_counts}
+        self._slots = {(graphs[graph_id], op_name, slot) for graph_id, op_name, slot in traces}
         self._called = Counter(graphs[call.graph_id] for call in timeline.calls if call.graph_id in graphs)
         # Later steps repeat the names of the first.
         self._eager = list({each.node_name: each for each in reversed(program.executions)}.values())[::-1]
 
     def other_back_end(self) -> Iterator[Problem]:
         used = {match[1] for place in self._places if (match := _BACK_END.search(place))}
-        lines = (line for text in self._program.code.own_texts() for line in text if "KERAS_BACKEND" in line)
-        used = used or {match[1] for line in lines if (match := _CHOSEN_BACK_END.search(line))}
+        used = used or {
+            match[1] for line in self._program.code.back_end_lines if (match := _CHOSEN_BACK_END.search(line))
+        }
         if used and "tensorflow" not in used and not self._has_trained():
             yield self._note(
                 "other_back_end",
@@ -75,7 +78,7 @@ class _Sight:
         if (
             filtered
             and not eager.filtered
-            and not self._timeline.count
+            and not self._timeline.progress.count
             and any(c.recorded for c in self._timeline.calls)
         ):
             message = (
@@ -157,7 +160,7 @@ class _Sight:
         return {number for number, place in enumerate(self._places) if pattern.search(place)}
 
     def _is_gradient(self, stack: Stack) -> bool:
-        return not self._gradient_frames.isdisjoint(stack)
+        return self._program.duties[stack].phase == "backward"
 
     def _has_gradient(self, graph: Graph, names: Collection[str]) -> bool:
         return any(self._is_gradient(graph.ops[name].stack) for name in names)
@@ -182,8 +185,8 @@ class _Sight:
             output = each.outputs[0] if each.outputs else -1 - number
             is_recorded = bool(each.recorded) and (len(each.outputs) == 1 or len(each.recorded) == len(each.outputs))
             has_run = not each.recorded or is_recorded
-            is_write = bool(WRITES.fullmatch(each.op_type))
-            yield Made(each.op_type, each.inputs, output, is_recorded, has_run, self._is_gradient(each.stack), is_write)
+            is_gradient = self._is_gradient(each.stack)
+            yield Made(each.op_type, each.inputs, output, is_recorded, has_run, is_gradient, is_write(each.op_type))
 
     def _graphs_that_ran(self) -> set[Graph]:
         """A branch may never have been taken, and a function may be traced inside another that does not call it."""
@@ -203,9 +206,9 @@ class _Sight:
             )
         for name, op in graph.ops.items():
             if op.op_type:
-                is_recorded, is_write = (graph, name, 0) in self._slots, bool(WRITES.fullmatch(op.op_type))
+                is_recorded, is_gradient = (graph, name, 0) in self._slots, self._is_gradient(op.stack)
                 yield Made(
-                    op.op_type, op.inputs, (name, 0), is_recorded, name in ran, self._is_gradient(op.stack), is_write
+                    op.op_type, op.inputs, (name, 0), is_recorded, name in ran, is_gradient, is_write(op.op_type)
                 )
 
     def _calls_unknown(self, graph: Graph) -> bool:
@@ -246,7 +249,7 @@ class _Sight:
         """Of the traces of the batch, and of what is made of it."""
         made: set[str] = set()
         for name, op in graph.ops.items():
-            if op.op_type in _FETCHES or not made.isdisjoint(_sources(graph, name)):
+            if op.op_type in FETCHES or not made.isdisjoint(_sources(graph, name)):
                 made.add(name)
         return {count for name, count in self._counts[graph].items() if name in made}
 
@@ -270,7 +273,7 @@ class _Sight:
 
 
 def _fetches(graph: Graph) -> bool:
-    return any(op.op_type in _FETCHES for op in graph.ops.values())
+    return any(op.op_type in FETCHES for op in graph.ops.values())
 
 
 def _sources(graph: Graph, name: str) -> list[str]:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby
 
-from dumpdb.formats.debugger_v2.eager_steps import WRITES
+from dumpdb.formats.debugger_v2.eager_steps import is_write
 from dumpdb.formats.debugger_v2.executions import Execution
 from dumpdb.formats.debugger_v2.sightings import Sightings
 from dumpdb.formats.debugger_v2.stacks import Stack
@@ -109,7 +109,7 @@ class _Stretch:
         """For each optimizer, and each variable that it writes from a copy: the copy and the variable's size."""
         written: defaultdict[int, list[int]] = defaultdict(list)
         for op in map(self._ops.__getitem__, update):
-            if WRITES.fullmatch(op.op_type) and op.inputs:
+            if is_write(op.op_type) and op.inputs:
                 written[op.inputs[0]] += op.inputs[1:]
         owners: dict[int, int] = {}
         seen: set[int] = set()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 _LAYER = re.compile(r"keras/(src/)?(layers/layer|engine/base_layer(_v1)?)\.py:__call__$")
@@ -9,8 +10,9 @@ _DATA = re.compile(r"/python/(data/|distribute/input_lib)|keras/.*(/data_adapter
 _OPTIMIZER = re.compile(
     r"(keras|/python)/.*optimizer[^/]*\.py:(apply|apply_gradients|stateless_apply|_distributed_\w+)$"
 )
-_TAPE = re.compile(r"/imperative_grad\.py:imperative_grad$")
-_SYMBOLIC = re.compile(r"/gradients_(util|impl)\.py:_GradientsHelper$")
+# These two go by the function alone, which is known even if the source files are not on disk yet.
+_TAPE = re.compile(r":imperative_grad$")
+_SYMBOLIC = re.compile(r":_GradientsHelper$")
 _CUSTOM_FUNCTION = re.compile(r"/custom_gradient\.py:_(graph|eager)_mode_decorator$")
 _CUSTOM_GRADIENT = re.compile(r"/custom_gradient\.py:(tape|actual)_grad_fn$")
 _MARKS = (_LAYER, _DATA, _OPTIMIZER, _TAPE, _SYMBOLIC, _CUSTOM_FUNCTION, _CUSTOM_GRADIENT)
@@ -26,8 +28,10 @@ class Duty(NamedTuple):
     tape: tuple[int, ...]  # The stack of the tape's `gradient` that made the op; empty for any other op.
     gradient_of: str | None  # The family of the ops whose gradient function made it, under a tape.
     custom_call: tuple[int, ...]  # The stack of the call of a function with a custom gradient that it is in.
+    is_under_tape: bool  # Also where the tape has the gradient of a function built.
 
 
+@lru_cache(4096)
 def family(name: str) -> str:
     """The same for an op type and for its gradient function: AddV2 and _AddGrad."""
     bare = re.sub(r"_|^stateless|grad(ient|s)?(?=_?(v[0-9])?$)|v[0-9]", "", name.lower())
@@ -57,5 +61,5 @@ class Duties(dict[tuple[int, ...], Duty]):
         phases = ((_TAPE, "backward"), (_SYMBOLIC, "backward"), (_OPTIMIZER, "update"), (_DATA, "input"))
         phase = next((phase for mark, phase in phases if mark in ends), None)
         custom_call = stack[: marks.index(_CUSTOM_FUNCTION)] if _CUSTOM_FUNCTION in ends else ()
-        self[stack] = Duty(marks.count(_LAYER), phase, stack[:tape], gradient_of, custom_call)
+        self[stack] = Duty(marks.count(_LAYER), phase, stack[:tape], gradient_of, custom_call, _TAPE in ends)
         return self[stack]

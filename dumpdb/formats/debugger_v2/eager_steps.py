@@ -3,17 +3,22 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 from dumpdb.formats.debugger_v2.executions import Execution
 from dumpdb.formats.debugger_v2.functions import Graph
-from dumpdb.formats.debugger_v2.stacks import Code, Stack
 from dumpdb.formats.debugger_v2.training_loops import training_starts
 
-WRITES = re.compile(r"Assign(Add|Sub)?VariableOp|Resource((Sparse)?Apply|Scatter|StridedSliceAssign).*")
+_WRITES = re.compile(r"Assign(Add|Sub)?VariableOp|Resource((Sparse)?Apply|Scatter|StridedSliceAssign).*")
 _UPDATES = re.compile(r"Assign(Add|Sub)VariableOp")
 _TRAINING = ("backward", "update")
 _CALLED = re.compile(r"__(?:inference|forward)_(.*)_[0-9]+", re.DOTALL)
+
+
+@lru_cache(4096)
+def is_write(op_type: str | None) -> bool:
+    return bool(_WRITES.fullmatch(op_type or ""))
 
 
 def step_starts(executions: Sequence[Execution]) -> list[int]:
@@ -26,11 +31,11 @@ def step_starts(executions: Sequence[Execution]) -> list[int]:
         elif execution.is_call:
             after_calls.append(number + 1)
             is_taped = execution.is_taped_call
-        elif is_taped and WRITES.fullmatch(execution.op_type):
+        elif is_taped and is_write(execution.op_type):
             after_calls[-1] = number + 1
     between: list[int] = []
     for start, end in pairwise([0, *after_calls]):
-        if found := _training_starts(executions[start:end]):
+        if end - start > 1 and (found := _training_starts(executions[start:end])):
             last = max(number for number in range(start, end) if executions[number].duty.phase in _TRAINING)
             last = _after_writes(executions, last, end)
             between += [start + number for number in found] + [last] * (start + found[-1] < last < end)
@@ -45,7 +50,7 @@ def step_starts(executions: Sequence[Execution]) -> list[int]:
 
 
 def _training_starts(eager: Sequence[Execution]) -> list[int]:
-    return training_starts(eager, {number for number, op in enumerate(eager) if WRITES.fullmatch(op.op_type)})
+    return training_starts(eager, {number for number, op in enumerate(eager) if is_write(op.op_type)})
 
 
 def _after_writes(executions: Sequence[Execution], last: int, end: int) -> int:
@@ -55,9 +60,9 @@ def _after_writes(executions: Sequence[Execution], last: int, end: int) -> int:
 
 def _repeats(eager: Sequence[Execution]) -> list[int]:
     """Where the stack of the first op of the main loop comes round again."""
-    places: defaultdict[tuple[str, Stack], list[int]] = defaultdict(list)
+    places: defaultdict[int, list[int]] = defaultdict(list)
     for number, execution in enumerate(eager):
-        places[execution.op_type, execution.stack].append(number)
+        places[execution.site].append(number)
     longest = max((found[-1] - found[0] for found in places.values()), default=0)
     # A loop that only sets things up ends early.
     looping = {
@@ -67,7 +72,7 @@ def _repeats(eager: Sequence[Execution]) -> list[int]:
         return []
     heads = set(min(looping.values())[1:])
     # In training, a step ends with its updates: the first op may come round before that, once for each layer.
-    writes = {number for (op_type, _), found in looping.items() if WRITES.fullmatch(op_type) for number in found}
+    writes = {number for found in looping.values() if is_write(eager[found[0]].op_type) for number in found}
     starts, has_written = [], False
     for number in range(min(looping.values())[0], len(eager)):
         if number in heads and (has_written or not writes):
@@ -106,24 +111,31 @@ def mark_guests(executions: Sequence[Execution], graphs: Mapping[str, Graph]) ->
             calls = []
 
 
-def name_executions(executions: Sequence[Execution], starts: Sequence[int], code: Code) -> None:
+def name_executions(executions: Sequence[Execution], starts: Sequence[int]) -> None:
     """An op is known by its type, its stack and how often the step has already run that pair."""
-    names: dict[tuple[str, Stack, int], str] = {}
+    kins: dict[int, tuple[str, str | int]] = {}  # By site, the label and what the ops that are counted together share.
+    names: dict[tuple[str | int, int], str] = {}
     used: Counter[str] = Counter()
-    seen: Counter[tuple[str, Stack]] = Counter()
+    seen: dict[str | int, int] = {}
     fresh = set(starts)
     for number, execution in enumerate(executions):
-        if number in fresh or (number and executions[number - 1].is_call and not executions[number - 1].is_taped_call):
+        if number in fresh:
             seen.clear()
-        called = _CALLED.fullmatch(execution.op_type)
-        label = called[1] if called else execution.op_type
-        if label != execution.op_type:
-            stack: Stack = ()  # The call that traces a function takes another way through TensorFlow.
-        else:
-            stack, label = execution.stack, "gradient_tape/" * code.is_in_gradient(execution.stack) + label
-        key = label, stack, seen[label, stack]
-        seen[key[:2]] += 1
-        if key not in names:
-            names[key] = f"eager/{label}" + (f"_{used[label]}" if used[label] else "")
+        if execution.site not in kins:
+            kins[execution.site] = _kin(execution)
+        label, kin = kins[execution.site]
+        turn = seen[kin] = seen.get(kin, 0) + 1
+        if (name := names.get((kin, turn))) is None:
+            name = names[kin, turn] = f"eager/{label}" + (f"_{used[label]}" if used[label] else "")
             used[label] += 1
-        execution.node_name = names[key]
+        execution.node_name = name
+        if execution.is_call and not execution.is_taped_call:
+            seen.clear()
+
+
+def _kin(execution: Execution) -> tuple[str, str | int]:
+    """The stack of a call does not count: the one that traces a function takes another way through TensorFlow."""
+    if called := _CALLED.fullmatch(execution.op_type):
+        return called[1], called[1]
+    label = "gradient_tape/" * execution.duty.is_under_tape + execution.op_type
+    return label, execution.site if execution.stack else label

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from dumpdb.formats.debugger_v2.records import microseconds
@@ -12,7 +13,7 @@ from dumpdb.formats.debugger_v2.stacks import Code, Stack
 from dumpdb.formats.protos import Message
 
 _INPUT = re.compile(r"(.*):([0-9]{1,9})", re.DOTALL)
-_NUMBERED = re.compile(r"_[0-9]+$")
+NUMBER = re.compile(r"_[0-9]+$")  # What TensorFlow adds to a name that is taken.
 NEXT_FROM_SHARD = "_next_func"  # The function that fetches a batch for one replica.
 
 
@@ -21,6 +22,9 @@ class Op(NamedTuple):
     inputs: tuple[tuple[str, int], ...] = ()
     stack: Stack = ()
     output_count: int = 0
+
+
+_UNANNOUNCED = Op(None)
 
 
 @dataclass(eq=False)
@@ -38,7 +42,7 @@ class Graph:
     @property
     def label(self) -> str:
         """The name without the number that differs from trace to trace."""
-        return _NUMBERED.sub("", self.name) if self.is_control_flow else self.own_label or self.name or "graph"
+        return NUMBER.sub("", self.name) if self.is_control_flow else self.own_label or self.name or "graph"
 
     @property
     def is_control_flow(self) -> bool:
@@ -68,34 +72,55 @@ class Graph:
         return found[::-1]
 
 
-class Functions:
-    def __init__(self) -> None:
-        self.graphs: defaultdict[str, Graph] = defaultdict(Graph)
-        self.devices: dict[int, str] = {}
-        self.unannounced: set[str] = set()
-        self._taken: defaultdict[str | None, set[str]] = defaultdict(set)
-        self._clashes: dict[tuple[str | None, str, str], int] = {}  # Where the search for a free name goes on.
+class _Begun(NamedTuple):
+    name: str
+    outer_id: str
+    time: int
+
+
+@dataclass
+class Announcements:
+    """The records of the file of graphs, in their order."""
+
+    # For each record of a graph, and each stretch of ops of one graph: its id, and the record or how many ops.
+    turns: list[tuple[str, _Begun | None, int]] = field(default_factory=list)
+    ops: list[tuple[str, str, list[str], int, int]] = field(default_factory=list)  # Name, type, inputs, stack, outputs.
+    devices: list[tuple[int, str]] = field(default_factory=list)
 
     def add(self, events: Iterable[Message | None], code: Code) -> None:
         for event in filter(None, events):
             match event.WhichOneof("what"):
-                case "debugged_graph":
-                    graph = self.graphs[event.debugged_graph.graph_id]
-                    graph.name, graph.outer_id = event.debugged_graph.graph_name, event.debugged_graph.outer_context_id
-                    graph.time = int(microseconds(event.wall_time))
-                    graph.position = len(self.graphs[graph.outer_id].ops) if graph.outer_id in self.graphs else 0
                 case "graph_op_creation":
                     made = event.graph_op_creation
-                    inputs = tuple(
-                        (m[1], int(m[2])) if (m := _INPUT.fullmatch(name)) else (name, 0) for name in made.input_names
-                    )
-                    self.graphs[made.graph_id].ops[made.op_name] = Op(
-                        made.op_type, inputs, code.stack(made.code_location), made.num_outputs
-                    )
+                    graph_id, stack = made.graph_id, code.stack_number(made.code_location)
+                    self.ops.append((made.op_name, made.op_type, made.input_names[:], stack, made.num_outputs))
+                    count = self.turns.pop()[2] if self.turns and self.turns[-1][:2] == (graph_id, None) else 0
+                    self.turns.append((graph_id, None, count + 1))
+                case "debugged_graph":
+                    graph, time = event.debugged_graph, int(microseconds(event.wall_time))
+                    self.turns.append((graph.graph_id, _Begun(graph.graph_name, graph.outer_context_id, time), 0))
                 case "debugged_device":
-                    self.devices[event.debugged_device.device_id] = event.debugged_device.device_name
+                    self.devices.append((event.debugged_device.device_id, event.debugged_device.device_name))
 
-    def arrange(self) -> None:
+
+class Functions:
+    def __init__(self, announced: Announcements, code: Code) -> None:
+        self.graphs: defaultdict[str, Graph] = defaultdict(Graph)
+        self.devices = dict(announced.devices)
+        self.unannounced: set[str] = set()
+        self._taken: defaultdict[str | None, set[str]] = defaultdict(set)
+        self._clashes: dict[tuple[str | None, str, str], int] = {}  # Where the search for a free name goes on.
+        ops = iter(announced.ops)
+        for graph_id, begun, count in announced.turns:
+            graph = self.graphs[graph_id]
+            if begun:
+                graph.name, graph.outer_id, graph.time = begun
+                graph.position = len(self.graphs[graph.outer_id].ops) if graph.outer_id in self.graphs else 0
+            for name, op_type, inputs, stack, output_count in islice(ops, count):
+                graph.ops[name] = Op(op_type, tuple(map(_tensor, inputs)), code.stacks[stack], output_count)
+        self._arrange()
+
+    def _arrange(self) -> None:
         """Nests the graphs and names their nodes. Where names clash, outer graphs and loop bodies keep theirs."""
         for graph in self.graphs.values():
             outer = self.graphs.get(graph.outer_id)
@@ -114,7 +139,7 @@ class Functions:
             for graph in sorted(members, key=lambda each: "_cond_" in each.name):
                 for op in list(graph.ops.values()):
                     for source, _ in op.inputs:
-                        graph.ops.setdefault(source, Op(None))
+                        graph.ops.setdefault(source, _UNANNOUNCED)
                 for name in graph.ops:
                     self._name(graph, name)
 
@@ -129,7 +154,7 @@ class Functions:
         graph = self.graphs[graph_id]
         if op_name not in graph.node_names:
             graph.function = graph_id if graph.function is None else graph.function
-            graph.ops[op_name] = Op(None)
+            graph.ops[op_name] = _UNANNOUNCED
             self.unannounced.add(op_name)
             self._name(graph, op_name)
         return graph.node_names[op_name]
@@ -142,3 +167,9 @@ class Functions:
             name = f"{graph.label}{f'_{number}' if number else ''}/{op_name}"
         taken.add(name)
         graph.node_names[op_name] = name
+
+
+def _tensor(name: str) -> tuple[str, int]:
+    if name.endswith(":0"):
+        return name[:-2], 0
+    return (found[1], int(found[2])) if (found := _INPUT.fullmatch(name)) else (name, 0)

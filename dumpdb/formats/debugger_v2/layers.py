@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from dumpdb.formats.debugger_v2.functions import NUMBER
 from dumpdb.formats.debugger_v2.tapes import Made
 
-_NUMBER = re.compile(r"_[0-9]+$")
 _NO_LAYER = re.compile(r"(replica|while|cond)(_[0-9]+)?")
 
 
@@ -43,9 +43,7 @@ def _first_calls(ops: Sequence[Made]) -> dict[str, str]:
         own, first = op.name.split("/"), handle.split("/")
         if first[-1] == "resource" and len(first) == len(own) + 1 and own[-1] == first[-2]:
             pairs = list(zip(_scopes(op.name), own, first, strict=False))
-            if all(
-                _NUMBER.sub("", name) in (other, _NUMBER.sub("", other)) or name == other for _, name, other in pairs
-            ):
+            if all(NUMBER.sub("", name) in (other, NUMBER.sub("", other)) or name == other for _, name, other in pairs):
                 found |= {scope: other for scope, name, other in pairs if name != other}
     return found
 

@@ -19,7 +19,7 @@ def losses(name: str, sizes: Mapping[str, int], program: Program, timeline: Time
             yield Problem(
                 path, "loss", "missing_file", "The file is missing from its set. Copy it here and ingest again."
             )
-    if not timeline.count and not program.executions:
+    if not timeline.progress.count and not program.executions:
         message = (
             f"Nothing that ran was recorded: the job was killed, or has yet to write its buffer. {_KEEP_ALL} "
             "Or it ran no op of TensorFlow's: Keras needs KERAS_BACKEND=tensorflow."
@@ -27,14 +27,14 @@ def losses(name: str, sizes: Mapping[str, int], program: Program, timeline: Time
         yield Problem(traces, "loss", "buffer_not_written", message)
 
     short = timeline.short_calls()
-    whole_from_start = len(timeline.calls) > 1 and timeline.outermost_counts[0] > 0
+    whole_from_start = len(timeline.calls) > 1 and timeline.progress.outermost_counts[0] > 0
     dropped = [
         path
         for path, is_full in (
             (
                 traces,
                 any(not after_whole for _, _, after_whole in short)
-                or (timeline.count == DEFAULT_BUFFER and not whole_from_start),
+                or (timeline.progress.count == DEFAULT_BUFFER and not whole_from_start),
             ),
             (executions, len(program.executions) == DEFAULT_BUFFER or _begins_late(name, sizes, program)),
         )
@@ -57,7 +57,7 @@ def losses(name: str, sizes: Mapping[str, int], program: Program, timeline: Time
         message = f"Traces name {counted(len(unannounced), 'op')} that the file lacks, such as {min(unannounced)}."
         yield Problem(f"{name}.{file_sets.GRAPHS}", "loss", "unannounced_op", message)
     if lost := program.code.lost_frames:
-        message = f"Stacks name {counted(len(lost), 'frame')} that the file lacks, so some source lines are unknown."
+        message = f"Stacks name {counted(lost, 'frame')} that the file lacks, so some source lines are unknown."
         yield Problem(f"{name}.{file_sets.STACK_FRAMES}", "loss", "missing_frames", message)
 
 

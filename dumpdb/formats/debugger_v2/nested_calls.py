@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, takewhile
 
 from dumpdb.formats.debugger_v2.arguments import argument_names, reordered
+from dumpdb.formats.debugger_v2.batches import HANDS_OVER
 from dumpdb.formats.debugger_v2.functions import Graph
 from dumpdb.formats.debugger_v2.sightings import Sighting
 from dumpdb.formats.debugger_v2.wiring import Wire, is_nested_call, returns
@@ -63,7 +64,7 @@ def _arguments(graph: Graph, callees: Sequence[Graph], traced: Traced) -> Iterat
 
 def _outputs_as_arguments(graph: Graph, name: str, callee: Graph, traced: Traced) -> Iterator[Wire]:
     arguments = argument_names(callee)
-    if len(arguments) > 1 and graph.ops[name].op_type not in ("OptionalGetValue", "IteratorGetNext"):
+    if len(arguments) > 1 and graph.ops[name].op_type not in HANDS_OVER:
         return  # Only a batch is passed on in its own order.
     seen = [traced(graph, name, slot) for slot in range(len(arguments))]
     unseen = Sighting(False if any(each and each.is_float for each in seen) else None)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dumpdb.formats.debugger_v2.arguments import Arguments
+from dumpdb.formats.debugger_v2.batches import FETCHES_OPTIONAL, HANDS_OVER
 from dumpdb.formats.debugger_v2.dataset_functions import DatasetFunctions, role_of
 from dumpdb.formats.debugger_v2.executions import Execution
 from dumpdb.formats.debugger_v2.flows import Flows
@@ -18,14 +19,10 @@ _KEEP_COMPONENTS = re.compile(
     r"(Assert(Cardinality|Next|Prev)|AutoShard|Batch|Cache|Concatenate|Finalize|GlobalShuffle|IgnoreErrors"
     r"|MaxIntraOpParallelism|Model|Optimize|Options|PaddedBatch|ParallelBatch|Prefetch|PrivateThreadPool|Rebatch|Repeat"
     r"|Rewrite|Sampling|Shard|Shuffle|ShuffleAndRepeat|Skip|SlidingWindow|Snapshot|Take|Unbatch|Unique|Window)"
-    r"Dataset(V[0-9])?|IteratorGetNextAsOptional"
+    rf"Dataset(V[0-9])?|{FETCHES_OPTIONAL}"
 )
-_MAKES_DATASET = re.compile(r".*Dataset(V[0-9])?|IteratorGetNextAsOptional")
+_MAKES_DATASET = re.compile(rf".*Dataset(V[0-9])?|{FETCHES_OPTIONAL}")
 _STARTS_ITERATOR = ("MakeIterator", "MultiDeviceIteratorInit")
-_HANDS_OVER = (
-    *("IteratorGetNext", "IteratorGetNextSync", "OptionalGetValue", "DatasetToSingleElement"),
-    "MultiDeviceIteratorGetNextFromShard",
-)
 _ARGUMENT = re.compile(r"args_[0-9]+")
 _DEEPEST = 16  # Of datasets inside the functions of datasets.
 
@@ -81,7 +78,7 @@ class Pipelines:
         flows: Flows,
         arguments: Arguments,
         makers: Mapping[int, tuple[int, int]],
-        eager_device: Callable[[Execution], str],
+        eager_device: Callable[[int], str],
         op_device: Callable[[str, str], str],
     ) -> None:
         self.program, self.flows, self.op_device = program, flows, op_device
@@ -95,7 +92,7 @@ class Pipelines:
         for number, each in enumerate(program.executions):
             if each.is_call:
                 self._call(number, each)
-            elif "Dataset" in each.op_type or "Iterator" in each.op_type or each.op_type in _HANDS_OVER:
+            elif "Dataset" in each.op_type or "Iterator" in each.op_type or each.op_type in HANDS_OVER:
                 self._execute(number, each)
 
     def made_by(
@@ -123,7 +120,7 @@ class Pipelines:
             return stream if passes_on else Stream()
         flow, found = self.flows[function], self.in_functions[function]
         if graph.name == NEXT_FROM_SHARD:
-            found |= {node: stream.queued() for node in flow.homes if flow.op_type(node) in _HANDS_OVER}
+            found |= {node: stream.queued() for node in flow.homes if flow.op_type(node) in HANDS_OVER}
             return stream
         names = [graph.node_names[name] for name in graph.placeholders() if _ARGUMENT.fullmatch(name)]
         components = stream.components or ()
@@ -147,7 +144,7 @@ class Pipelines:
 
     def _execute(self, number: int, each: Execution) -> None:
         streams = [self._streams[tensor] for tensor in each.inputs if tensor in self._streams]
-        if each.op_type in _HANDS_OVER:
+        if each.op_type in HANDS_OVER:
             self.eager[number] = streams[0].queued() if streams else ()
         elif each.op_type in _STARTS_ITERATOR and len(each.inputs) > 1:
             self._streams[each.inputs[1]] = self._streams.get(each.inputs[0], Stream())
@@ -162,7 +159,7 @@ class Pipelines:
             return frozenset()
         number, slot = self._makers[tensor]
         maker = self.program.executions[number]
-        return frozenset([Origin(maker.node_name, slot, maker.op_type, self._eager_device(maker))])
+        return frozenset([Origin(maker.node_name, slot, maker.op_type, self._eager_device(maker.device_id))])
 
     def _call(self, number: int, call: Execution) -> None:
         graph = self.program.functions.graphs.get(call.graph_id)
@@ -214,6 +211,6 @@ class _Inside:
 
     def handovers(self) -> Iterator[tuple[str, Queued]]:
         for node in self._flow.homes:
-            inputs = self._flow.inputs(node) if self._flow.op_type(node) in _HANDS_OVER else []
+            inputs = self._flow.inputs(node) if self._flow.op_type(node) in HANDS_OVER else []
             if inputs and (stream := self.stream(*inputs[0])):
                 yield node, stream.queued()

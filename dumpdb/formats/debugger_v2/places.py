@@ -1,12 +1,11 @@
 """The layer, the phase and the forward op of each op, from its name, its stack and the order of its making."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 
-from dumpdb.formats.debugger_v2.duties import CUSTOM, Duties
-from dumpdb.formats.debugger_v2.eager_steps import WRITES
+from dumpdb.formats.debugger_v2.duties import CUSTOM
+from dumpdb.formats.debugger_v2.eager_steps import is_write
 from dumpdb.formats.debugger_v2.functions import Graph
 from dumpdb.formats.debugger_v2.layers import layers_of
 from dumpdb.formats.debugger_v2.program import Program
@@ -18,29 +17,27 @@ _GRADIENT_GRAPH = re.compile(r"(.+_[0-9]+)_grad_[0-9]+|__backward_(.+)_[0-9]+", 
 
 
 class Places:
-    def __init__(self, program: Program, steps: Sequence[int]) -> None:
-        """`steps` has the step of each execution."""
-        self._program = program
-        self._duties = Duties(program.code.frames)
+    def __init__(self, program: Program) -> None:
+        self._program, self._duties = program, program.duties
         self._functions: dict[str, dict[str, Place]] = {}
-        self._executions: defaultdict[int, list[int]] = defaultdict(list)
-        for number, step in enumerate(steps):
-            self._executions[step].append(number)
 
-    def of_step(self, step: int, functions: Iterable[tuple[str, str]]) -> dict[str, Place]:
-        """By node name. `functions` has the id of each function that ran, and the prefix of its nodes."""
-        places = dict(self._of_eager_ops(step))
+    def of_step(self, numbers: Iterable[int], functions: Iterable[tuple[str, str]]) -> dict[str, Place]:
+        """By node name, from the numbers of its executions, and the id and prefix of each function that ran."""
+        places = dict(self._of_eager_ops(numbers))
         for function, prefix in functions:
             if function not in self._functions:
                 self._functions[function] = dict(self._of_function(function))
+            if not prefix:
+                places |= self._functions[function]
+                continue
             for name, place in self._functions[function].items():
                 places[prefix + name] = place._replace(forward_op=place.forward_op and prefix + place.forward_op)
         return places
 
-    def _of_eager_ops(self, step: int) -> Iterator[tuple[str, Place]]:
+    def _of_eager_ops(self, numbers: Iterable[int]) -> Iterator[tuple[str, Place]]:
         ops = [
-            Made(each.node_name, each.op_type, each.inputs, each.outputs, each.stack, self._duties[each.stack])
-            for each in map(self._program.executions.__getitem__, self._executions[step])
+            Made(each.node_name, each.op_type, each.inputs, each.outputs, each.stack, each.duty)
+            for each in map(self._program.executions.__getitem__, numbers)
         ]
         forwards = _taped(ops)
         for number, (op, phase) in enumerate(zip(ops, _phases(ops, forwards), strict=True)):
@@ -139,7 +136,7 @@ def _phases(ops: Sequence[Made], forwards: Mapping[int, Collection[int]]) -> lis
     to_writes: set[Hashable] = set()
     for number in reversed(between):
         op = ops[number]
-        if phases[number] == "update" or WRITES.fullmatch(op.op_type) or not to_writes.isdisjoint(op.outputs):
+        if phases[number] == "update" or is_write(op.op_type) or not to_writes.isdisjoint(op.outputs):
             phases[number] = "update"
             to_writes.update(op.inputs)
     return phases

@@ -1,121 +1,175 @@
-"""Plans the reading of one file set. A set that has changed is read anew, since later records reshape earlier steps."""
+"""Plans the reading of one file set.
 
-from collections.abc import Iterator, Mapping, Sequence
+A look reads on from where the last one sealed its finished steps. Later records can reshape those: they may announce
+an op, move the start of a step or rename an eager op. So the cursor holds a digest of what its rows rest on, and a
+file is read anew if that no longer holds.
+"""
+
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dumpdb.formats.columns import table_of_columns
-from dumpdb.formats.debugger_v2 import file_sets, modes
+from dumpdb.formats.debugger_v2 import file_sets
 from dumpdb.formats.debugger_v2.blind_spots import blind_spots
+from dumpdb.formats.debugger_v2.cursor import Cursor, State, fingerprint, has_only_grown, state_text
+from dumpdb.formats.debugger_v2.execution_log import Log, Logged, read_log
 from dumpdb.formats.debugger_v2.losses import losses
-from dumpdb.formats.debugger_v2.program import Program, read_program, sets_of_one_run
-from dumpdb.formats.debugger_v2.step_graphs import Placement, device_of, node_prefix, step_graphs
-from dumpdb.formats.debugger_v2.timeline import Timeline, Visit
-from dumpdb.formats.debugger_v2.traces import Traces, read_traces
+from dumpdb.formats.debugger_v2.program import Definitions, Program, assemble, read_definitions, sets_of_one_run
+from dumpdb.formats.debugger_v2.step_graphs import Built, step_graphs
+from dumpdb.formats.debugger_v2.tensor_rows import ExecutionRows, SealedTraces, TraceRows
+from dumpdb.formats.debugger_v2.traces import Template, Traces, read_traces
 from dumpdb.formats.interface import Ask, Context, Part, Plan, Rows
 from dumpdb.formats.problems import Problem
-from dumpdb.formats.tables import SCHEMAS, Layout, Run, table
+from dumpdb.formats.tables import Run, table
 from dumpdb.sources.base import Source, Stamp
 
 _MOST_PROBLEMS = 1000
-_DATASET_HELPERS = {f"{where}_{job}_func" for where in ("", "_remote") for job in ("init", "next", "finalize")}
+
+
+@dataclass
+class _Set:
+    source: Source
+    name: str
+    stamps: dict[str, Stamp]  # Of the files that the set's rows depend on.
+    lenders: list[str]  # The other sets among those.
+
+    @property
+    def executions(self) -> str:
+        return f"{self.name}.{file_sets.EXECUTIONS}"
+
+    @property
+    def traces(self) -> str:
+        return f"{self.name}.{file_sets.TRACES}"
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {path: stamp.size for path, stamp in self.stamps.items()}
+
+    def size(self, path: str) -> int:
+        return self.sizes.get(path, 0)
+
+
+@dataclass
+class _Start:
+    """The program as it now is, and what still holds of the last look."""
+
+    program: Program
+    logged: Logged
+    definitions: Definitions
+    texts: dict[str, list[str]] | None  # None if the source files are as stored.
+    fingerprints: dict[str, int]
+    log_start: int = 0
+    sealed_values: int = 0
+    log_digest: int | None = None
+    traces: SealedTraces | None = None
+    built: dict[str, Built] = field(default_factory=dict)
 
 
 def plan(part: Part, context: Context) -> Plan:
-    source, name = context.source, part.name
-    stamps, lenders = yield Ask(partial(_survey, source, name))
-    files = {f"{stamp.size} {stamp.modified_ns} {path}" for path, stamp in stamps.items()}
-    state = "/".join(sorted(files))
-    if context.state is not None and files <= (before := set(context.state.split("/"))):
-        for gone in before - files:  # Files were only deleted. To read the set anew would drop their rows.
-            context.on_gone(gone.split(" ", 2)[-1])
+    files: _Set = yield Ask(partial(_survey, context.source, part.name))
+    earlier = None if context.state is None else State.parse(context.state)
+    if context.state is not None and earlier and files.stamps.items() <= earlier.stamps.items():
+        for gone in earlier.stamps.keys() - files.stamps:  # To read the set anew would drop the rows of deleted files.
+            context.on_gone(gone)
         return context.state
-    sizes = {path: stamp.size for path, stamp in stamps.items()}
-    executions_path, traces_path = (f"{name}.{suffix}" for suffix in (file_sets.EXECUTIONS, file_sets.TRACES))
-    if context.state is not None:
-        yield Rows({"withdrawn": table("withdrawn", [(executions_path,), (traces_path,)])})
 
-    program: Program = yield Ask(partial(read_program, source, name, lenders, sizes))
-    timeline, problems = Timeline(program), program.problems
-    placement = Placement(next(iter(program.functions.devices.values()), ""))
-    offset = 0 if sizes.get(traces_path) else None
-    while offset is not None:
-        traces: Traces = yield Ask(partial(read_traces, source, traces_path, offset, sizes[traces_path]))
-        yield _trace_rows(program, placement, timeline, traces, traces_path)
-        problems += traces.problems
-        offset = traces.next_offset
+    start: _Start = yield Ask(partial(_start, files, earlier))
+    program, problems = start.program, start.program.problems
+    traced = TraceRows(program, files.traces)
+    traces_start = traced.resume(start.traces) if start.traces else 0
+    sealed = yield from _trace_rows(files, traced, traces_start, problems)
+    program.sightings.traced = traced.census.sightings()
 
-    for values in program.values:
-        layouts = []
-        for number, slot, kind in values.outputs:
-            each = program.executions[number]
-            layouts.append(
-                _layout(device_of(program, placement, each), each.node_name, slot, each.mode, executions_path, kind)
-            )
-        numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
-        yield _rows(list(numbers), np.array([numbers[layout] for layout in layouts], np.intp), values.columns)
-    yield from _step_rows(program, placement, timeline)
-    problems = _bounded([*problems, *losses(name, sizes, program, timeline)])
+    executed = ExecutionRows(program, traced.placement, files.executions)
+    log_start, first, values = start.log_start, start.sealed_values, start.logged.values
+    if first and executed.digest(first) != start.log_digest:
+        size = files.size(files.executions)
+        again: Logged = yield Ask(partial(read_log, files.source, files.executions, 0, size, program.code, Log()))
+        log_start, first, values = 0, 0, again.values
+    yield from executed.rows(values, first)
+    if earlier:
+        yield Rows({"withdrawn": table("withdrawn", [(files.executions, log_start), (files.traces, traces_start)])})
+
+    built: dict[str, Built] = {}
+    yield from _step_rows(program, traced, start.built, built)
+    problems = _bounded([*problems, *losses(part.name, files.sizes, program, traced.timeline)])
     if all(problem.severity != "loss" for problem in problems):
-        problems += blind_spots(name, program, timeline, bool(lenders) and not program.executions)
-    yield Rows(program.code.tables() | {"problems": table("problems", problems)})
+        is_guest_process = bool(files.lenders) and not program.executions
+        problems += blind_spots(part.name, program, traced.timeline, traced.census.counts(), is_guest_process)
+
+    # The last execution is read again in any case, since its offset is known and its end is not.
+    count = min(program.sealed_count, start.logged.sound_count - 1) if start.logged.sound_count else 0
+    log, log_end = program.log.head(count), int(program.log.offsets[count]) if count else 0
+    cursor = Cursor(start.fingerprints, start.definitions, log, log_end, executed.digest(len(log.sizes)), sealed, built)
+    yield Rows(program.code.tables(start.texts) | {"problems": table("problems", problems)})
+    state: str = yield Ask(partial(state_text, files.stamps, cursor))
     return state
 
 
-def _survey(source: Source, name: str) -> tuple[dict[str, Stamp], list[str]]:
-    """The stamps of the files that the set's rows depend on, and the other sets among those."""
+def _survey(source: Source, name: str) -> _Set:
     paths = [path for path in source.scan("").files if file_sets.set_names([path])]
     stamps = {str(path): stamp for path, stamp in zip(paths, source.stamps(paths), strict=True) if stamp}
     lenders = sets_of_one_run(source, name, {path: stamp.size for path, stamp in stamps.items()})
     needed = [f"{name}.{suffix}" for suffix in file_sets.SUFFIXES] + [f"{each}.{file_sets.GRAPHS}" for each in lenders]
     needed += [f"{each}.{suffix}" for each in lenders for suffix in (file_sets.SOURCE_FILES, file_sets.STACK_FRAMES)]
-    return {path: stamps[path] for path in needed if path in stamps}, lenders
+    return _Set(source, name, {path: stamps[path] for path in needed if path in stamps}, lenders)
 
 
-def _trace_rows(program: Program, placement: Placement, timeline: Timeline, traces: Traces, path: str) -> Rows:
-    functions = program.functions
-    program.sightings.add(traces)
-    names = [functions.node_name(each.graph_id, each.op_name) for each in traces.distinct]
-    for each in traces.distinct:
-        placement.default_device = placement.default_device or each.device
-        device = each.device or placement.default_device
-        # A distributed dataset has a helper of the same name for each device, and they share their nodes.
-        if functions.graphs[each.graph_id].name in _DATASET_HELPERS:
-            device = placement.default_device
-        placement.devices.setdefault((each.graph_id, each.op_name), device)
-        placement.watched[each.graph_id][each.op_name, each.slot] = each.mode
-    pairs, numbers = np.unique(2 * traces.numbers + timeline.add(traces), return_inverse=True)
-    layouts = []
-    for number, is_guest in (divmod(pair, 2) for pair in pairs.tolist()):
-        each = traces.distinct[number]
-        prefix = node_prefix(program, Visit(functions.graphs[each.graph_id].function or "", bool(is_guest)))
-        device = placement.devices[each.graph_id, each.op_name]
-        layouts.append(_layout(device, prefix + names[number], each.slot, each.mode, path, each.type))
-    return _rows(layouts, numbers, traces.columns)
+def _start(files: _Set, earlier: State | None) -> _Start:
+    source, growing = files.source, (files.executions, files.traces)
+    fingerprints = {path: fingerprint(source, path, files.size(path)) for path in growing}
+    cursor, before = earlier.cursor() if earlier else None, earlier.stamps if earlier else {}
+    changed = {path for path, _ in before.items() ^ files.stamps.items()}
+    if cursor and not all(
+        has_only_grown(source, path, before.get(path), files.stamps.get(path), cursor.fingerprints[path])
+        for path in growing
+    ):
+        cursor = None
+
+    is_kept = cursor and changed.issubset(growing) and not cursor.definitions.is_unread
+    if cursor and is_kept:
+        definitions, texts, log, offset = cursor.definitions, None, cursor.log, cursor.log_end
+    else:  # The stacks of executions are numbered after those of graphs, so the log goes with the definitions.
+        (definitions, texts), log, offset = read_definitions(source, files.name, files.lenders, files.sizes), Log(), 0
+    logged = read_log(source, files.executions, offset, files.size(files.executions), definitions.code, log)
+    start = _Start(assemble(definitions, logged, files.executions), logged, definitions, texts, fingerprints)
+    if cursor:
+        start.traces, start.built = cursor.traces, cursor.built if is_kept else {}
+    if cursor and is_kept:
+        start.log_start, start.sealed_values, start.log_digest = offset, len(log.sizes), cursor.log_digest
+    return start
 
 
-def _layout(device: str, node_name: str, slot: int, mode: str, path: str, kind: modes.TensorType) -> Layout:
-    return Layout(device, node_name, slot, mode, path, False, kind.dtype, kind.shape, mode == modes.FULL_TENSOR)
+def _trace_rows(
+    files: _Set, traced: TraceRows, start: int, problems: list[Problem]
+) -> Generator[Ask | Rows, Any, SealedTraces]:
+    known: dict[int, Template] = {}
+    size = files.size(files.traces)
+    offset = start if start < size else None
+    while offset is not None:
+        traces: Traces = yield Ask(partial(read_traces, files.source, files.traces, offset, size, known))
+        if traces.problems:  # The next look must see for itself whether they remain.
+            traced.seal(offset)
+        yield traced.add(traces)
+        problems += traces.problems
+        known |= traces.learnt
+        offset = traces.next_offset
+    return traced.seal(size)
 
 
-def _rows(layouts: Sequence[Layout], numbers: NDArray[np.intp], columns: Mapping[str, NDArray[Any]]) -> Rows:
-    ids = [layout.identity() for layout in layouts]
-    columns = {**columns, "layout_id": np.array(ids, np.int64)[numbers], "measured": np.ones(len(numbers), bool)}
-    described = table("layouts", ((number, *layout) for number, layout in zip(ids, layouts, strict=True)))
-    return Rows({"tensors": table_of_columns(SCHEMAS["tensors"], columns), "layouts": described})
-
-
-def _step_rows(program: Program, placement: Placement, timeline: Timeline) -> Iterator[Rows]:
+def _step_rows(
+    program: Program, traced: TraceRows, stored: Mapping[str, Built], built: dict[str, Built]
+) -> Iterator[Rows]:
+    timeline, times = traced.timeline, program.log.times
     boundaries = timeline.boundaries()
-    times = np.array([execution.time for execution in program.executions], np.int64)
-    steps = np.searchsorted(np.array(boundaries, np.int64), times, "right").tolist()
-    firsts = [time for time in (timeline.first_time, *times[:1].tolist()) if time is not None]
+    steps = np.searchsorted(np.array(boundaries, np.int64), times, "right")
+    firsts = [time for time in (timeline.progress.first_time, *times[:1].tolist()) if time is not None]
     began = min(firsts + [time - 1 for time in boundaries[:1]]) if firsts else program.started
-    runs = []
-    graphs = step_graphs(program, placement, steps, timeline.visits_by_step(boundaries))
+    runs, visits = [], timeline.visits_by_step(boundaries)
+    graphs = step_graphs(program, traced.placement, traced.census, steps, visits, stored, built)
     for started, (graph_id, tables) in zip([began, *boundaries], graphs, strict=True):
         runs.append(Run(started, graph_id))
         if tables:
@@ -123,7 +177,7 @@ def _step_rows(program: Program, placement: Placement, timeline: Timeline) -> It
     yield Rows({"runs": table("runs", runs)})
 
 
-def _bounded(problems: Sequence[Problem]) -> list[Problem]:
+def _bounded(problems: list[Problem]) -> list[Problem]:
     distinct = sorted(dict.fromkeys(problems), key=lambda problem: problem.timestamp is not None)
     if len(distinct) <= _MOST_PROBLEMS:
         return distinct

@@ -1,5 +1,6 @@
-"""Reads all of a file set but its traces: the code, the graphs and the executions."""
+"""All of a file set but its traces: the code, the graphs and the executions."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,8 +9,9 @@ from dumpdb.formats.debugger_v2.copies import link_copies
 from dumpdb.formats.debugger_v2.dataset_functions import label_dataset_functions
 from dumpdb.formats.debugger_v2.duties import Duties
 from dumpdb.formats.debugger_v2.eager_steps import find_taped_graphs, mark_guests, name_executions, step_starts
-from dumpdb.formats.debugger_v2.executions import Execution, Values, read_executions
-from dumpdb.formats.debugger_v2.functions import Functions
+from dumpdb.formats.debugger_v2.execution_log import Log, Logged
+from dumpdb.formats.debugger_v2.executions import Execution, executions_of
+from dumpdb.formats.debugger_v2.functions import Announcements, Functions
 from dumpdb.formats.debugger_v2.records import events, microseconds
 from dumpdb.formats.debugger_v2.sightings import Sightings
 from dumpdb.formats.debugger_v2.stacks import Code
@@ -17,15 +19,29 @@ from dumpdb.formats.problems import Problem
 from dumpdb.formats.protos import Message
 from dumpdb.sources.base import Source
 
+_OPEN_STEPS = 2  # Where a step ends, and which of its calls are guests, may show only in the next.
+
+
+@dataclass
+class Definitions:
+    """What the four files hold that stop growing once a job has built its model."""
+
+    started: int | None
+    code: Code
+    announced: Announcements
+    problems: list[Problem]
+    is_unread: bool  # Whether a file could not be read, which may mend without a change to it.
+
 
 @dataclass
 class Program:
     started: int | None
     code: Code
+    duties: Duties
     functions: Functions
+    log: Log
     executions: list[Execution]
     step_starts: list[int]
-    values: list[Values]
     sightings: Sightings
     problems: list[Problem]
 
@@ -33,15 +49,25 @@ class Program:
     def is_damaged(self) -> bool:
         return any(problem.severity == "loss" for problem in self.problems)
 
+    @property
+    def sealed_count(self) -> int:
+        """Of the executions of finished steps."""
+        return self.step_starts[-_OPEN_STEPS:][0]
+
+    @property
+    def open_since(self) -> float:
+        """The time of the first trace that is of no finished step. A session's runs need no execution to end them."""
+        if self.sealed_count:
+            return self.executions[self.sealed_count - 1].time + 1
+        return 0 if any(each.is_call for each in self.executions) else math.inf
+
 
 def sets_of_one_run(source: Source, name: str, sizes: Mapping[str, int]) -> list[str]:
     """The other sets with this one's run id. A process that loads an instrumented graph finds its ops in those."""
 
     def run_id(set_name: str) -> str:
         path = f"{set_name}.{file_sets.METADATA}"
-        found = (
-            event.debug_metadata.tfdbg_run_id for _, _, event in events(source, path, sizes.get(path, 0), []) if event
-        )
+        found = (event.debug_metadata.tfdbg_run_id for event in events(source, path, sizes.get(path, 0), []) if event)
         return next(found, "")
 
     others = [other for other in file_sets.set_names(sizes) if other != name]
@@ -49,29 +75,35 @@ def sets_of_one_run(source: Source, name: str, sizes: Mapping[str, int]) -> list
     return [other for other in others if own and run_id(other) == own]
 
 
-def read_program(source: Source, name: str, lenders: Sequence[str], sizes: Mapping[str, int]) -> Program:
-    problems: list[Problem] = []
+def read_definitions(
+    source: Source, name: str, lenders: Sequence[str], sizes: Mapping[str, int]
+) -> tuple[Definitions, dict[str, list[str]]]:
+    """With the lines of each source file."""
+    problems, of_lenders = list[Problem](), list[Problem]()
 
     def read(set_name: str, suffix: str) -> Iterator[Message | None]:
         path = f"{set_name}.{suffix}"
-        return (event for _, _, event in events(source, path, sizes.get(path, 0), problems if set_name == name else []))
+        return events(source, path, sizes.get(path, 0), problems if set_name == name else of_lenders)
 
-    code, functions = Code(), Functions()
+    code, announced, texts = Code(), Announcements(), dict[str, list[str]]()
     for set_name in (*lenders, name):
-        code.add(read(set_name, file_sets.SOURCE_FILES), read(set_name, file_sets.STACK_FRAMES))
-        functions.add(read(set_name, file_sets.GRAPHS), code)
-    functions.arrange()
-    path = f"{name}.{file_sets.EXECUTIONS}"
-    executions, values = read_executions(events(source, path, sizes.get(path, 0), problems), path, code, problems)
+        texts |= code.add(read(set_name, file_sets.SOURCE_FILES), read(set_name, file_sets.STACK_FRAMES))
+        announced.add(read(set_name, file_sets.GRAPHS), code)
+    code.study(texts)
+    times = [int(microseconds(event.wall_time)) for event in read(name, file_sets.METADATA) if event]
+    is_unread = any(problem.kind == "unreadable_file" for problem in problems + of_lenders)
+    return Definitions(min(times, default=None), code, announced, problems, is_unread), texts
+
+
+def assemble(definitions: Definitions, logged: Logged, path: str) -> Program:
+    code, log, problems = definitions.code, logged.log, definitions.problems + logged.problems
+    functions, duties = Functions(definitions.announced, code), Duties(code.frames)
+    executions = executions_of(log, code, duties, path, problems)
     find_taped_graphs(executions, functions.graphs)
     label_dataset_functions(executions, functions.graphs)
-    duties = Duties(code.frames)
-    for execution in executions:
-        execution.duty = duties[execution.stack]
     mark_guests(executions, functions.graphs)
     starts = step_starts(executions)
-    name_executions(executions, starts, code)
-    sightings = Sightings(values)
+    name_executions(executions, starts)
+    sightings = Sightings(executions, log)
     link_copies(executions, sightings)
-    times = [int(microseconds(event.wall_time)) for event in read(name, file_sets.METADATA) if event]
-    return Program(min(times, default=None), code, functions, executions, starts, values, sightings, problems)
+    return Program(definitions.started, code, duties, functions, log, executions, starts, sightings, problems)

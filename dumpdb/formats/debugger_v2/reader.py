@@ -1,8 +1,21 @@
-"""What the format offers to the indexer."""
+"""What the format offers to the indexer. Every ingest asks it to claim, so the rest is imported on first use."""
 
 from dumpdb.formats.debugger_v2.file_sets import claim, holds_rows
-from dumpdb.formats.debugger_v2.locating import locate
-from dumpdb.formats.debugger_v2.planning import plan
-from dumpdb.formats.interface import Format
+from dumpdb.formats.interface import Context, Format, Part, Plan
+from dumpdb.formats.values import StoredTensor
+from dumpdb.sources.base import Source
 
-FORMAT = Format("Debugger V2 dumps (enable_dump_debug_info)", claim, plan, locate, holds_rows, records_source=True)
+
+def _plan(part: Part, context: Context) -> Plan:
+    from dumpdb.formats.debugger_v2.planning import plan
+
+    return plan(part, context)
+
+
+def _locate(source: Source, path: str, file_offset: int, entry: int) -> StoredTensor:
+    from dumpdb.formats.debugger_v2.locating import locate
+
+    return locate(source, path, file_offset, entry)
+
+
+FORMAT = Format("Debugger V2 dumps (enable_dump_debug_info)", claim, _plan, _locate, holds_rows, records_source=True)

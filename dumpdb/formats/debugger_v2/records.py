@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import google_crc32c
 import numpy as np
@@ -27,7 +27,8 @@ CHUNK_BYTES = 16 << 20
 MAX_RECORD_BYTES = 2 << 30  # The most that protobuf can write.
 _MOST_ROWS = 1 << 18
 _MOST_HEADERS_TRIED = 100_000
-_PATH_TO_CONTENT = (10, 5, 4)
+_TRACE, _TENSOR, _CONTENT = 10, 5, 4
+_OF_STRINGS = b"\x08\x07"  # How such a tensor begins.
 
 
 @dataclass
@@ -41,6 +42,17 @@ class Chunk:
     def payload(self, row: NDArray[np.int64]) -> bytes:
         return self.buffer[row[START] : row[START] + row[LENGTH]]
 
+    def sound_rows(self) -> NDArray[np.int64]:
+        return self.rows if self.rows[:, IS_SOUND].all() else self.rows[self.rows[:, IS_SOUND] == 1]
+
+    def columns(self, rows: NDArray[np.int64]) -> dict[str, NDArray[np.int64]]:
+        """What the table of tensors says of records."""
+        return {
+            "timestamp": microseconds(rows[:, TIME_BITS].view(np.float64)),
+            "file_offset": rows[:, START] + (self.offset - HEADER),
+            "dump_size_bytes": rows[:, LENGTH] + (HEADER + FOOTER),
+        }
+
 
 def read_chunk(source: Source, path: str, offset: int, size: int) -> Chunk:
     """The records from `offset` on. The file counts as `size` bytes long, however it has grown since."""
@@ -51,22 +63,40 @@ def read_chunk(source: Source, path: str, offset: int, size: int) -> Chunk:
         return Chunk(b"", offset, _scan(b"")[0], [lost(path, error)], None)
 
 
-def events(source: Source, path: str, size: int, problems: list[Problem]) -> Iterator[tuple[int, int, Message | None]]:
-    """The offset, size and DebugEvent of each record; None stands for one or more that are damaged."""
+def events(source: Source, path: str, size: int, problems: list[Problem]) -> Iterator[Message | None]:
+    """The DebugEvent of each record; None stands for one or more that are damaged."""
     offset: int | None = 0 if size else None
     while offset is not None:
         chunk = read_chunk(source, path, offset, size)
         problems += chunk.problems
-        for row in chunk.rows:
-            place, event = (offset + int(row[START]) - HEADER, int(row[LENGTH]) + HEADER + FOOTER), None
+        for start, length, is_sound in chunk.rows[:, : IS_SOUND + 1].tolist():
+            event = None
             try:
-                event = parse("DebugEvent", chunk.payload(row)) if row[IS_SOUND] else None
+                event = parse("DebugEvent", chunk.buffer[start : start + length]) if is_sound else None
             except Damaged as error:
                 problems.append(lost(path, error))
-            yield *place, event
+            yield event
         if chunk.problems and not len(chunk.rows):
-            yield offset, 0, None
+            yield None
         offset = chunk.next_offset
+
+
+def numbered(keys: NDArray[np.integer[Any]]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Where each distinct key first comes, and for each key its number in that order."""
+    if kernel:
+        firsts, numbers = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
+        return firsts[: kernel.number(np.ascontiguousarray(keys, np.int64), numbers, firsts)], numbers
+    _, firsts, numbers = np.unique(keys, return_index=True, return_inverse=True)
+    return np.sort(firsts), np.argsort(np.argsort(firsts))[numbers]
+
+
+def find_content(file: BinaryIO, start: int, end: int) -> tuple[int, int] | None:
+    """Of a tensor. Strings need parsing one by one, so they stay part of the template."""
+    file.seek(start)
+    with suppress(Damaged):
+        if file.read(min(2, end - start)) != _OF_STRINGS and (found := find_field(file, start, end, _CONTENT)):
+            return found[1:]
+    return None
 
 
 def read_record(file: BinaryIO, offset: int, size: int) -> bytes:
@@ -173,11 +203,8 @@ def _scan_in_python(buffer: bytes, rows: NDArray[np.int64]) -> tuple[int, int]:
 
 
 def _content(file: BinaryIO, start: int, end: int) -> tuple[int, int]:
-    span = start, end
     with suppress(Damaged):
-        for number in _PATH_TO_CONTENT:
-            if not (found := find_field(file, *span, number)):
-                return end, end
-            span = found[1:]
-        return span
+        trace = find_field(file, start, end, _TRACE)
+        if trace and (tensor := find_field(file, *trace[1:], _TENSOR)):
+            return find_content(file, *tensor[1:]) or (end, end)
     return end, end

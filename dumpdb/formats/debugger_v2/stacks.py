@@ -3,10 +3,12 @@
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from dumpdb.formats.debugger_v2.variables import variable_made_at
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.protos import Message, parse
 from dumpdb.formats.tables import table
@@ -22,69 +24,79 @@ _LIBRARY = re.compile(r"/(site|dist)-packages/")
 _IN_WINDOWS_LIB = re.compile(r"((?:[a-z]:|/)/(?:.*/)?lib/)(?!site-packages/)([^/.]+)")
 
 
+@dataclass
 class Code:
-    """Numbers the frames of one or more file sets."""
+    """Numbers the frames and stacks of one or more file sets, and keeps what is needed of their source files."""
 
-    def __init__(self) -> None:
-        self._files: dict[str, list[str]] = {}
-        self.frames: list[tuple[str | None, int, str]] = []
-        self._numbers: dict[str, int] = {}
-        self._stacks: dict[bytes, Stack] = {}
-        self._gradient_frames: set[int] = set()
-        self.lost_frames: set[str] = set()
+    frames: list[tuple[str | None, int, str]] = field(default_factory=list)
+    frame_numbers: dict[str, int] = field(default_factory=dict)
+    lost_frames: int = 0
+    stacks: list[Stack] = field(default_factory=list)
+    ownerships: dict[str, int] = field(default_factory=dict)
+    variables: list[tuple[int, str]] = field(default_factory=list)  # The frames that make one, with its name.
+    back_end_lines: list[str] = field(default_factory=list)  # The user's lines that mention the back end of Keras.
 
-    def add(self, source_files: Iterable[Message | None], stack_frames: Iterable[Message | None]) -> None:
-        paths: list[str] = []
+    def __post_init__(self) -> None:
+        self._stack_numbers = {stack: number for number, stack in enumerate(self.stacks)}
+        self._located: dict[bytes, int] = {}
+
+    def add(
+        self, source_files: Iterable[Message | None], stack_frames: Iterable[Message | None]
+    ) -> dict[str, list[str]]:
+        """Returns the lines of each file."""
+        paths, texts = list[str](), {}
         countable = True  # A frame names its file by position, which damage makes unknown from there on.
         for event in source_files:
             countable = countable and event is not None
             if event is not None:
-                self._files[event.source_file.file_path] = list(event.source_file.lines)
+                texts[event.source_file.file_path] = event.source_file.lines[:]
                 paths += [event.source_file.file_path] * countable
         for event in filter(None, stack_frames):
             place = event.stack_frame_with_id.file_line_col
-            self._numbers[event.stack_frame_with_id.id] = len(self.frames)
-            if place.func == "imperative_grad":
-                self._gradient_frames.add(len(self.frames))
+            self.frame_numbers[event.stack_frame_with_id.id] = len(self.frames)
             self.frames.append(
                 (paths[place.file_index] if 0 <= place.file_index < len(paths) else None, place.line, place.func)
             )
+        return texts
 
-    def stack(self, code_location: bytes) -> Stack:
-        if code_location not in self._stacks:
+    def study(self, texts: Mapping[str, list[str]]) -> None:
+        self.ownerships = ownerships_of(texts)
+        names = (variable_made_at(texts.get(path or "", ()), line) for path, line, _ in self.frames)
+        self.variables = [(frame, name) for frame, name in enumerate(names) if name is not None]
+        own = (line for path, lines in texts.items() if self.ownerships[path] == USER for line in lines)
+        self.back_end_lines = [line for line in own if "KERAS_BACKEND" in line]
+
+    def stack_number(self, code_location: bytes) -> int:
+        if (number := self._located.get(code_location)) is None:
             try:
-                ids = list(parse("CodeLocation", code_location).stack_frame_ids)
+                ids = parse("CodeLocation", code_location).stack_frame_ids[:]
             except Damaged:
                 ids = []
-            for lost in (frame for frame in ids if frame not in self._numbers):
-                self.lost_frames.add(lost)
-                self._numbers[lost] = len(self.frames)
+            for lost in (frame for frame in ids if frame not in self.frame_numbers):
+                self.lost_frames += 1
+                self.frame_numbers[lost] = len(self.frames)
                 self.frames.append((None, 0, ""))
-            self._stacks[code_location] = tuple(self._numbers[frame] for frame in ids)
-        return self._stacks[code_location]
-
-    def is_in_gradient(self, stack: Stack) -> bool:
-        return not self._gradient_frames.isdisjoint(stack)
+            stack = tuple(map(self.frame_numbers.__getitem__, ids))
+            number = self._located[code_location] = self._stack_numbers.setdefault(stack, len(self.stacks))
+            self.stacks += [stack] * (number == len(self.stacks))
+        return number
 
     def is_users(self, frame: int, function: str) -> bool:
         """Whether a frame is in a function of that name that the user wrote."""
         path, _, name = self.frames[frame]
         return name == function and path is not None and ownerships_of([path])[path] == USER
 
-    def lines_from(self, frame: int, count: int) -> list[str]:
-        path, line, _ = self.frames[frame]
-        return self._files.get(path or "", [])[line - 1 : line - 1 + count] if line > 0 else []
+    def variable_name(self, stack: Stack) -> str:
+        """By the outermost call that makes a variable."""
+        names = dict(self.variables)
+        return next((names[frame] for frame in stack if frame in names), "")
 
-    def own_texts(self) -> list[list[str]]:
-        """The lines of each of the user's files."""
-        return [self._files[path] for path, ownership in ownerships_of(self._files).items() if ownership == USER]
-
-    def tables(self) -> dict[str, pa.Table]:
+    def tables(self, texts: Mapping[str, list[str]] | None) -> dict[str, pa.Table]:
+        """Without `texts`, the files keep the lines that are stored."""
         frames = (
             (number, path, line or None, function or None) for number, (path, line, function) in enumerate(self.frames)
         )
-        ownerships = ownerships_of(self._files)
-        files = ((path, ownerships[path], lines) for path, lines in self._files.items())
+        files = ((path, ownership, texts[path] if texts else None) for path, ownership in self.ownerships.items())
         return {"source_files": table("source_files", files), "frames": table("frames", frames)}
 
 

@@ -2,28 +2,28 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dumpdb.formats.debugger_v2.arguments import Arguments, input_names
-from dumpdb.formats.debugger_v2.eager_steps import WRITES
-from dumpdb.formats.debugger_v2.executions import Execution
+from dumpdb.formats.debugger_v2.census import Census
+from dumpdb.formats.debugger_v2.eager_steps import is_write
 from dumpdb.formats.debugger_v2.flows import Flows
 from dumpdb.formats.debugger_v2.functions import Graph
 from dumpdb.formats.debugger_v2.pipelines import Pipelines, Queued
 from dumpdb.formats.debugger_v2.places import Places
 from dumpdb.formats.debugger_v2.program import Program
 from dumpdb.formats.debugger_v2.stacks import Stack
+from dumpdb.formats.debugger_v2.step_ops import READ_SHAPE_ONLY, Eager, StepOps
 from dumpdb.formats.debugger_v2.timeline import Visit
-from dumpdb.formats.debugger_v2.variables import variable_name
 from dumpdb.formats.debugger_v2.wiring import Wire, is_nested_call, kept_for_gradient, returns
 from dumpdb.formats.tables import Edge, Node, Place, Watch, graph_identity, graph_tables
-
-_READ_SHAPE_ONLY = ("Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike")
 
 
 @dataclass
@@ -48,118 +48,68 @@ class _Links:
         }
         self.flows = Flows(program.functions, program.sightings)
         self.arguments = Arguments(program, program.sightings, self.makers)
-        eager_device = partial(device_of, program, placement)
+        self.eager_device = eager_device = partial(device_of, program, placement)
         self.pipelines = Pipelines(program, self.flows, self.arguments, self.makers, eager_device, placement.device)
         handles = {each.node_name: each.stack for each in executions if each.op_type == "VarHandleOp"}
-        names = {stack: variable_name(program.code, stack) for stack in set(handles.values())}
+        names = {stack: program.code.variable_name(stack) for stack in set(handles.values())}
         self.variable_names = {node_name: names[stack] for node_name, stack in handles.items() if names[stack]}
 
 
-class _Source(NamedTuple):
-    node_name: str
-    slot: int
-    op_type: str
-    device: str
-    carried: str | None
-
-
-class _Eager(NamedTuple):
-    """An execution without what differs from step to step."""
-
-    node_name: str
-    op_type: str
-    graph_id: str
-    device: str
-    sources: tuple[_Source | None, ...]
-    output_count: int
-    recorded: tuple[int, ...]
-    mode: str
-    is_result: bool
-    is_call: bool
-    is_guest: bool
-    stack: Stack
-    queued: Queued
-    queued_inside: tuple[tuple[str, Queued], ...]
-    passes_through: bool
+class Built(NamedTuple):
+    graph_id: int
+    has_stacks: bool  # Of steps that differ only in their stacks, the first gives those of the graph.
 
 
 def node_prefix(program: Program, visit: Visit) -> str:
     return program.functions.graphs[visit.function].label + "/" if visit.is_guest else ""
 
 
-def device_of(program: Program, placement: Placement, execution: Execution) -> str:
-    return program.functions.devices.get(execution.device_id, placement.default_device)
+def device_of(program: Program, placement: Placement, device_id: int) -> str:
+    return program.functions.devices.get(device_id, placement.default_device)
 
 
 def step_graphs(
-    program: Program, placement: Placement, steps: Sequence[int], visits: Sequence[Sequence[Visit]]
+    program: Program,
+    placement: Placement,
+    census: Census,
+    steps: NDArray[np.intp],
+    visits: Sequence[tuple[Visit, ...]],
+    stored: Mapping[str, Built],
+    built: dict[str, Built],
 ) -> Iterator[tuple[int, dict[str, pa.Table]]]:
-    """For each step its graph id, and the graph's tables if they are new. `steps` has the step of each execution."""
-    known: dict[tuple[tuple[_Eager, ...], tuple[Visit, ...]], int] = {}
-    links = _Links(program, placement)
-    places, eager_ops = Places(program, steps), _eager_by_step(program, placement, links, steps, len(visits))
-    for step, (eager, visited) in enumerate(zip(eager_ops, visits, strict=True)):
-        if (key := (eager, tuple(visited))) in known:
-            yield known[key], {}
+    """For each step its graph id, and the graph's tables if they are new. `steps` has the step of each execution.
+
+    `built` gets each graph, by a digest of all that it is made from. Those that are `stored` are not made again.
+    """
+    links, places = _Links(program, placement), Places(program)
+    ops = StepOps(links.pipelines, links.makers, links.eager_device, steps, len(visits))
+    labels = [graph.own_label for graph in program.functions.graphs.values()]
+    queued = {function: found for function, found in links.pipelines.in_functions.items() if found}
+    shared = graph_identity([census.without_counts(), labels, queued, links.variable_names])
+    by_signature: dict[Hashable, int] = {}
+    by_description: dict[Hashable, int] = {}
+    with_stacks: set[int] = set()
+
+    def graph_of(step: int, eager: tuple[Eager, ...]) -> tuple[int, dict[str, pa.Table]]:
+        called = (each.graph_id for each in eager if each.is_call and each.graph_id in program.functions.graphs)
+        orders, numbers = [links.arguments[graph_id] for graph_id in called], ops.numbers(step)
+        digest = str(graph_identity([shared, numbers, eager, visits[step], orders]))
+        if (found := stored.get(digest)) and (found.has_stacks or found.graph_id in with_stacks):
+            graph_id, tables = found.graph_id, graph_tables(found.graph_id, stacks=[(None, None)])
         else:
-            told = places.of_step(step, ((visit.function, node_prefix(program, visit)) for visit in visited))
-            known[key], tables = _Builder(program, placement, links, told).build(eager, visited)
-            yield known[key], tables
+            told = places.of_step(numbers, ((visit.function, node_prefix(program, visit)) for visit in visits[step]))
+            graph_id, tables = _Builder(program, placement, links, told).build(eager, visits[step])
+        built[digest] = Built(graph_id, graph_id not in with_stacks)
+        with_stacks.add(graph_id)
+        return graph_id, tables if built[digest].has_stacks else {}
 
-
-def _eager_by_step(
-    program: Program, placement: Placement, links: _Links, steps: Sequence[int], count: int
-) -> Iterator[tuple[_Eager, ...]]:
-    executions, makers = program.executions, links.makers
-    consumed = {tensor for each in executions if each.op_type not in _READ_SHAPE_ONLY for tensor in each.inputs}
-    numbers: defaultdict[int, list[int]] = defaultdict(list)
-    for number, step in enumerate(steps):
-        numbers[step].append(number)
-
-    def source(tensor: int, step: int) -> _Source | None:
-        if tensor not in makers:
-            return None
-        number, slot = makers[tensor]
-        maker = executions[number]
-        carried = None if steps[number] == step else "run"
-        return _Source(maker.node_name, slot, maker.op_type, device_of(program, placement, maker), carried)
-
-    def is_result(each: Execution) -> bool:
-        """The user looks at what nothing consumes, but not at what an optimizer or a pipeline drops."""
-        if each.is_call or not each.outputs or not consumed.isdisjoint(each.outputs):
-            return each.is_call and not each.is_taped_call
-        return each.duty.phase in (None, "backward")
-
-    def wrapped(each: Execution) -> tuple[int, ...]:
-        """The values that an op takes out of an optional, if a recorded op put them in."""
-        if each.op_type != "OptionalGetValue" or not each.inputs or each.inputs[0] not in makers:
-            return ()
-        maker = executions[makers[each.inputs[0]][0]]
-        return maker.inputs if maker.op_type == "OptionalFromValue" else ()
-
-    def described(number: int, step: int) -> _Eager:
-        each = executions[number]
-        values = wrapped(each)
-        return _Eager(
-            node_name=each.node_name,
-            op_type=each.op_type,
-            graph_id=each.graph_id,
-            device=device_of(program, placement, each),
-            sources=tuple(source(tensor, step) for tensor in values or each.inputs),
-            output_count=len(each.outputs),
-            recorded=each.recorded,
-            mode=each.mode,
-            is_result=is_result(each),
-            is_call=each.is_call,
-            is_guest=each.is_guest,
-            stack=each.stack,
-            queued=links.pipelines.eager.get(number, ()),
-            queued_inside=links.pipelines.in_calls.get(number, ()),
-            passes_through=each.op_type == "IdentityN" or bool(values),
-        )
-
-    for step in range(count):
-        yield tuple(described(number, step) for number in numbers[step])
+    for step, signature in enumerate(zip(ops.signatures(), visits, strict=True)):
+        tables: dict[str, pa.Table] = {}
+        if signature not in by_signature:
+            if (description := (ops.described(step), visits[step])) not in by_description:
+                by_description[description], tables = graph_of(step, description[0])
+            by_signature[signature] = by_description[description]
+        yield by_signature[signature], tables
 
 
 class _Builder:
@@ -173,7 +123,7 @@ class _Builder:
         self._watches: dict[tuple[str, int], str] = {}
         self._roles: dict[str, str] = {}
 
-    def build(self, eager: Sequence[_Eager], visits: Sequence[Visit]) -> tuple[int, dict[str, pa.Table]]:
+    def build(self, eager: Sequence[Eager], visits: Sequence[Visit]) -> tuple[int, dict[str, pa.Table]]:
         graphs = self._program.functions.graphs
         calls = [each for each in eager if each.is_call]
         called = {
@@ -247,19 +197,12 @@ class _Builder:
         if graph.name:
             self._roles |= {graph.node_names[name]: "fetch" for name in graph.outputs()}
             return
-        consumed = {
-            source for op in graph.ops.values() if op.op_type not in _READ_SHAPE_ONLY for source, _ in op.inputs
-        }
+        consumed = {source for op in graph.ops.values() if op.op_type not in READ_SHAPE_ONLY for source, _ in op.inputs}
         for name, op in graph.ops.items():
-            if (
-                name not in consumed
-                and "gradients/" not in name
-                and op.op_type != "NoOp"
-                and not WRITES.fullmatch(op.op_type or "")
-            ):
+            if name not in consumed and "gradients/" not in name and op.op_type != "NoOp" and not is_write(op.op_type):
                 self._roles[graph.node_names[name]] = "result"
 
-    def _add_eager(self, each: _Eager, body: Graph | None, prefix: str, has_body: bool) -> None:
+    def _add_eager(self, each: Eager, body: Graph | None, prefix: str, has_body: bool) -> None:
         name = each.node_name
         self._nodes.setdefault(name, Node(each.device, name, each.op_type, "{}"))
         self._stacks.setdefault(name, each.stack)

@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
+from dumpdb.formats.debugger_v2.batches import FETCHES, FETCHES_OPTIONAL
 from dumpdb.formats.debugger_v2.executions import Execution
 from dumpdb.formats.debugger_v2.stacks import Stack
 
-_FETCHES = ("IteratorGetNext", "IteratorGetNextSync", "IteratorGetNextAsOptional")
-
-_Key = tuple[str, Stack]
+_FETCHES = (*FETCHES, FETCHES_OPTIONAL)
 
 
 def training_starts(eager: Sequence[Execution], writes: Collection[int]) -> list[int]:
@@ -21,26 +20,26 @@ def training_starts(eager: Sequence[Execution], writes: Collection[int]) -> list
             turns[tape].append(next(numbers))
     heads: set[int] = set()
     firsts: list[int] = []  # The head of each loop's first step.
-    of_steps: set[_Key] = set()
+    of_steps: set[int] = set()  # Their sites.
     end = 0
     for loop, last in _loops([found for found in turns.values() if len(found) > 1]):
-        places: defaultdict[_Key, dict[int, int]] = defaultdict(dict)  # The first place before each turn.
+        places: defaultdict[int, dict[int, int]] = defaultdict(dict)  # The first place before each turn.
         for number in range(end, loop[-1]):
             if not eager[number].duty.tape:
-                places[eager[number].op_type, eager[number].stack].setdefault(bisect(loop, number), number)
+                places[eager[number].site].setdefault(bisect(loop, number), number)
         in_each = {key: found for key, found in places.items() if len(found) == len(loop)}
         if in_each:
             first, *later = min(in_each.values(), key=lambda found: found[1]).values()
             firsts.append(first)
-            heads.update(later, _unfinished(eager, last, (eager[first].op_type, eager[first].stack), in_each))
+            heads.update(later, _unfinished(eager, last, eager[first].site, in_each))
             of_steps.update(in_each)
         end = last
     if not firsts:
         return []
-    starts, has_written, of_batch = [], False, set[_Key]()
+    starts, has_written, of_batch = [], False, set[int]()
     for number in range(firsts[0] + 1, len(eager)):
-        key = eager[number].op_type, eager[number].stack
-        is_other_batch = key[0] in _FETCHES and key not in of_steps and (has_written or key in of_batch)
+        key = eager[number].site
+        is_other_batch = eager[number].op_type in _FETCHES and key not in of_steps and (has_written or key in of_batch)
         if is_other_batch or number in firsts or (number in heads and (has_written or of_batch or not writes)):
             starts.append(number)
             has_written, of_batch = False, {key} if is_other_batch else set()
@@ -48,9 +47,9 @@ def training_starts(eager: Sequence[Execution], writes: Collection[int]) -> list
     return starts
 
 
-def _unfinished(eager: Sequence[Execution], after: int, head: _Key, of_step: Collection[_Key]) -> list[int]:
+def _unfinished(eager: Sequence[Execution], after: int, head: int, of_step: Collection[int]) -> list[int]:
     """The head of one more step, which computed something but was left before its gradient."""
-    keys = [(op.op_type, op.stack) for op in eager[after:]]
+    keys = [op.site for op in eager[after:]]
     begins = keys.index(head) if head in keys else len(keys)
     computes = any(keys[at] in of_step and eager[after + at].recorded for at in range(begins + 1, len(keys)))
     return [after + begins] * computes

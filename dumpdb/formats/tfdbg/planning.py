@@ -72,5 +72,5 @@ def _to_read(
     stamps = yield Ask(partial(context.source.stamps, list(indexed)))
     stale = [path for path, now in zip(indexed, stamps, strict=True) if now and now != indexed[path]]
     if stale:
-        yield Rows({"withdrawn": table("withdrawn", ((path,) for path in stale))})
+        yield Rows({"withdrawn": table("withdrawn", ((path, 0) for path in stale))})
     return stale + [path for path in paths if path not in indexed]
