@@ -1,11 +1,13 @@
 """Files that NumPy alone reads back."""
 
 import csv
+import errno
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from dumpdb import InputError
 from dumpdb.query.npy import file_names
 from tests.support import ingest, json_rows
 
@@ -49,3 +51,16 @@ def test_selection_and_a_link_in_the_way(db, cli, tmp_path):
     assert [row["file"] for row in json_rows(cli("export", "out", "--as", "npy", *chosen))] == [name]
     assert (tmp_path / "mine").read_text() == "mine"
     assert cli("export", "tables", *chosen).exit_code == 2
+
+
+def test_a_failed_export_keeps_what_was_there(db, tmp_path, monkeypatch):
+    def fill_the_disk(file, *_, **__):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    db.export_npy(tmp_path, dump="nan_chain")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(np, "save", fill_the_disk)
+    with pytest.raises(InputError, match=r"\.npy cannot be written"):
+        db.export_npy(tmp_path, dump="nan_chain")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

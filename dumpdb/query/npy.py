@@ -3,8 +3,10 @@
 import csv
 import os
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -59,19 +61,18 @@ def export_npy(selected: Answer[Datum], directory: str | os.PathLike[str]) -> An
     tensors = [datum for datum in selected if not datum.why_no_values()]
     written = []
     try:
-        with _created(folder / MAPPING_FILE, "x", newline="", encoding="utf-8") as mapping:
-            table = csv.writer(mapping)
-            table.writerow(_COLUMNS)
-            for datum, name in zip(tensors, file_names(tensors), strict=True):
-                array = portable(datum.get_tensor())
-                with _created(folder / name, "xb") as file:
-                    np.save(file, array, allow_pickle=False)
-                written.append(row := (name, *(datum[column] for column in _DESCRIBING), array.dtype.name))
-                table.writerow(csv_text(cell) if isinstance(cell, str) else cell for cell in row)
+        drafts = tempfile.TemporaryDirectory(prefix=".dumpdb-", dir=folder)
     except OSError as error:
-        raise InputError(
-            f"{error.filename or folder} cannot be written: {reason(error)}. Export to another place."
-        ) from error
+        raise _unwritable(folder, error) from error
+    with drafts as scratch, _created(folder / MAPPING_FILE, scratch, "x", newline="", encoding="utf-8") as mapping:
+        table = csv.writer(mapping)
+        table.writerow(_COLUMNS)
+        for datum, name in zip(tensors, file_names(tensors), strict=True):
+            array = portable(datum.get_tensor())
+            with _created(folder / name, scratch, "xb") as file:
+                np.save(file, array, allow_pickle=False)
+            written.append(row := (name, *(datum[column] for column in _DESCRIBING), array.dtype.name))
+            table.writerow(csv_text(cell) if isinstance(cell, str) else cell for cell in row)
     found = rows_of(_COLUMNS, written)
     found.gaps = selected.gaps
     found.notes.append(f"Wrote {counted(len(found), 'tensor')} to {directory}, listed in {MAPPING_FILE}.")
@@ -96,6 +97,17 @@ def file_names(tensors: Iterable[Datum]) -> Iterator[str]:
         yield node + (f"~{seen[key]}" if seen[key] > 1 else "") + ending
 
 
-def _created(path: Path, mode: str, **options: Any) -> IO[Any]:
-    path.unlink(missing_ok=True)  # Writing through a link that was left there would write outside the directory.
-    return path.open(mode, **options)
+@contextmanager
+def _created(path: Path, scratch: str, mode: str, **options: Any) -> Iterator[IO[Any]]:
+    """What was at `path` stays until the file is whole. A link is replaced, since it may lead out of the directory."""
+    draft = Path(scratch, path.name)
+    try:
+        with draft.open(mode, **options) as file:
+            yield file
+        draft.replace(path)
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path} cannot be written: {reason(error)}. Export to another place.")
