@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import duckdb
 
@@ -13,6 +13,7 @@ from dumpdb.query import find, gradients, graph, info, lookup, nodes, notation, 
 from dumpdb.query.datum import Datum
 from dumpdb.query.find import Predicate, Selection
 from dumpdb.query.graph import Node
+from dumpdb.query.matches import Matches
 from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Scope, Session, query_errors, session_of
 from dumpdb.query.walks import Tree
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from dumpdb.query.viewing import TensorView
 
 
-AnswerType = TypeVar("AnswerType", bound=Answer[Any])
+AnswerType = TypeVar("AnswerType", bound=Answer[Any] | Matches)
 
 
 class Database:
@@ -129,22 +130,35 @@ class Database:
 
         `sort_by` is timestamp, dump_size, op_type or tensor_name.
         """
-        if exclude_node_names and not filter:
-            raise InputError("--filter_exclude_node_names narrows a filter, and there is none. Give one with -f.")
+        patterns = {"node_names": node_names, "exclude_node_names": exclude_node_names, "op_types": op_types}
         return self._select(
-            Selection(
-                Scope(dump, run),
-                filter or None,
-                where,
-                device_name,
-                node_names=node_names,
-                exclude_node_names=exclude_node_names,
-                op_types=op_types,
-                dtypes=dtypes,
-                sort_by=sort_by,
-                reverse=reverse,
+            find.listing(
+                filter, device_name, dump, run, where=where, dtypes=dtypes, sort_by=sort_by, reverse=reverse, **patterns
             )
         )
+
+    @contextmanager
+    def streaming(self, selection: Selection, whole: bool = False) -> Iterator[Answer[Datum] | Matches]:
+        """A long answer is left for the block to fetch, unless it is wanted `whole`. Until then the file is held."""
+        if isinstance(selection.filter, str) and selection.filter in self._filters:
+            selection = replace(selection, filter=self._filters[selection.filter])
+        needs_statistics = isinstance(selection.filter, str) or selection.where
+        with ExitStack() as held:
+            session = held.enter_context(
+                self._measured_session(selection.scope) if needs_statistics else self._session()
+            )
+            matches = find.select(session, selection)
+            several_dumps = selection.scope.dump is None and len(session.current_dumps()) > 1
+            found: Answer[Datum] | Matches = matches
+            if whole or matches.are_few or callable(selection.filter):
+                found = matches.fetched()
+                held.close()
+                if callable(selection.filter):
+                    found = find.passing(found, selection.filter, selection.first_n)
+            matches.on_fetched = held.close
+            if several_dumps and (same := found.shared(["dump"])):
+                found.notes.append(f"Every row is from dump '{same['dump']}'.")
+            yield _with_warnings(found)
 
     def gradients(
         self, variable: str | None = None, *, dump: str | None = None, run: int | None = None
@@ -325,16 +339,17 @@ class Database:
 
     def report(self, path: str | os.PathLike[str], *, dump: str | None = None, run: int | None = None) -> None:
         """Writes one self-contained HTML page on a dump: by default the one with a verdict, or else the first."""
+        from dumpdb.analysis.why import why
         from dumpdb.report import write_report
 
-        explanation = self.why(dump=dump, run=run)
-        with self._session() as session:
+        with self._measured_session(Scope(dump, run)) as session:
+            explanation = _with_warnings(why(session, None, Scope(dump, run)))
             if dump is None:
                 dumps = session.current_dumps()
                 dump = explanation[0].dump if explanation else min(dumps, default=None)
                 if len(dumps) > 1:
                     warn(f"The report is on dump '{dump}'. Choose another with --dump.")
-                    explanation = self.why(dump=dump, run=run)
+                    explanation = why(session, None, Scope(dump, run))  # Its gaps were among those of all dumps.
             write_report(session, explanation, path, Scope(dump, run))
 
     def export_npy(
@@ -371,17 +386,8 @@ class Database:
         relocate(self._store, dump, os.fspath(root))
 
     def _select(self, selection: Selection) -> Answer[Datum]:
-        if isinstance(selection.filter, str) and selection.filter in self._filters:
-            selection = replace(selection, filter=self._filters[selection.filter])
-        needs_statistics = isinstance(selection.filter, str) or selection.where
-        with self._measured_session(selection.scope) if needs_statistics else self._session() as session:
-            found = find.select(session, selection)
-            several_dumps = selection.scope.dump is None and len(session.current_dumps()) > 1
-        if callable(selection.filter):
-            found = find.passing(found, selection.filter, selection.first_n)
-        if several_dumps and len({datum.dump for datum in found}) == 1:
-            found.notes.append(f"Every row is from dump '{found[0].dump}'.")
-        return _with_warnings(found)
+        with self.streaming(selection, whole=True) as found:
+            return cast(Answer[Datum], found)
 
     def _session(self) -> AbstractContextManager[Session]:
         return session_of(self._store)

@@ -94,6 +94,8 @@ def test_a_dump_with_no_tensors_is_not_healthy(cli, copy_of):
     result = cli("why", "--check")
     assert result.exit_code == 1
     assert "no tensors" in result.stderr
+    cli("ingest", copy_of("simple_matmul"))
+    assert cli("report", "page.html").stderr.count("There are no tensors") == 1
 
 
 def test_counts_of_nan_cannot_rule_out_infinity(copy_of):

@@ -9,8 +9,7 @@ from dumpdb.cli import options
 from dumpdb.cli.app import cli, say
 from dumpdb.cli.filters import resolve_filter
 from dumpdb.cli.indexing import describe, ingest_aloud
-from dumpdb.cli.output import print_answer
-from dumpdb.cli.querying import data_columns
+from dumpdb.cli.listing import print_data
 from dumpdb.database import Database
 from dumpdb.errors import InputError
 from dumpdb.query.find import Predicate
@@ -112,8 +111,7 @@ def _follow(roots: tuple[str, ...], until: str | None, output_format: str, **how
     db = api.open(how["database"])
     api.report_problems(db, latest.values())
     if chosen:
-        rows = [found] if found else []
-        print_answer(Answer(rows, list(found or ())), output_format, data_columns(rows, "nan_count", "min", "max"))
+        print_data(Answer([found] if found else [], list(found or ())), output_format, "nan_count", "min", "max")
         if found:
             say(f"Stopped at {found.tensor_name} in run {found.run}.")
         elif [gap for dump in latest for gap in _gaps_of_search(db, chosen, how["exclude_node_names"], dump)]:

@@ -6,11 +6,11 @@ import click
 
 from dumpdb.cli import options
 from dumpdb.cli.app import cli, say
-from dumpdb.cli.output import print_answer, print_notes, print_rows
-from dumpdb.cli.querying import data_columns
+from dumpdb.cli.listing import data_columns, print_data
+from dumpdb.cli.output import print_notes, print_rows
 from dumpdb.database import Database
 from dumpdb.errors import TensorUnavailableError
-from dumpdb.query.find import SORT_KEYS
+from dumpdb.query.find import SORT_KEYS, listing
 from dumpdb.query.lookup import SeveralDumpsError
 from dumpdb.query.session import Scope
 
@@ -32,8 +32,8 @@ def lt(db: Database, output_format: str, **selection: Any) -> None:
 
     A REGEX matches from the start of a name, as Python's re.match does.
     """
-    found = db.list_tensors(**selection)
-    print_answer(found, output_format, data_columns(found, "dump_size_bytes"))
+    with db.streaming(listing(**selection)) as found:
+        print_data(found, output_format, "dump_size_bytes")
 
 
 @cli.command()

@@ -10,6 +10,7 @@ from dumpdb.cli.app import CHECK_FAILED
 from dumpdb.cli.filters import resolve_filter
 from dumpdb.cli.output import FORMATS
 from dumpdb.database import Database
+from dumpdb.query.matches import Matches
 from dumpdb.query.rows import Answer
 from dumpdb.store.file import FileStore
 
@@ -88,6 +89,6 @@ def tensor_selection(command: Command) -> Command:
     return command
 
 
-def exit_if_failed(answer: Answer[Any], wanted: bool) -> None:
+def exit_if_failed(answer: Answer[Any] | Matches, wanted: bool) -> None:
     if wanted and not answer.passes_check:
         raise click.exceptions.Exit(CHECK_FAILED)

@@ -4,11 +4,13 @@ import csv
 import json
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import chain, islice, repeat
 from json.encoder import encode_basestring_ascii
+from operator import methodcaller
+from types import SimpleNamespace
 from typing import Any
 
 from dumpdb.cli.app import say
@@ -19,10 +21,12 @@ from dumpdb.text import counted, printable
 
 FORMATS = ("table", "csv", "json", "jsonl")
 TERMINAL_ROWS = 100
+TABLE_GAP = "  "
 _JSON_BATCH_ROWS = 2000
-_ALIGNED_ROWS = 10_000  # A longer table takes its column widths from this many rows, and streams the rest.
+ALIGNED_ROWS = 10_000  # A longer table takes its column widths from this many rows, and streams the rest.
 
 Values = Iterable[Sequence[Any]]
+Padding = Callable[[str], str]
 
 
 def print_answer(answer: Answer[Any], output_format: str, brief: Sequence[str] = ()) -> None:
@@ -64,22 +68,26 @@ def plain(value: Any) -> Any:
     return float(value) if isinstance(value, Decimal) else str(value)
 
 
-def _objects(columns: Sequence[str], rows: Values) -> Iterable[str]:
+def json_labels(columns: Sequence[str]) -> list[str]:
+    """What goes before each value of an object."""
     keys: list[str] = []
     for column in columns:  # A join can give two columns one name, and an object would keep only the last.
         keys.append(next(key for n in range(len(columns)) if (key := f"{column}_{n}" if n else column) not in keys))
-    labels = [repeat(f"{', ' if number else '{'}{json.dumps(key)}: ") for number, key in enumerate(keys)]
-    rest = iter(rows)
+    return [f"{', ' if number else '{'}{json.dumps(key)}: " for number, key in enumerate(keys)]
+
+
+def _objects(columns: Sequence[str], rows: Values) -> Iterable[str]:
+    labels, rest = list(map(repeat, json_labels(columns))), iter(rows)
     while batch := list(islice(rest, _JSON_BATCH_ROWS)):
-        members = zip(labels, map(_encoded, zip(*batch, strict=True)), strict=True)
+        members = zip(labels, map(json_texts, zip(*batch, strict=True)), strict=True)
         yield from map("".join, zip(*chain.from_iterable(members), repeat("}")))
 
 
-def _encoded(column: Sequence[Any]) -> Iterable[str]:
+def json_texts(column: Sequence[Any]) -> Iterable[str]:
     """A column at a time, since a call of the encoder costs far more than a value does."""
     types = set(map(type, column))
-    if types == {str}:
-        return map(encode_basestring_ascii, column)
+    if types <= {str, type(None)}:
+        return ["null" if text is None else encode_basestring_ascii(text) for text in column]
     if types <= {int, float, bool, type(None)}:
         with suppress(ValueError):  # A NaN or an infinity.
             return json.dumps(column, allow_nan=False)[1:-1].split(", ")
@@ -101,43 +109,61 @@ def _json_lines(columns: Sequence[str], rows: Values) -> None:
 
 
 def _csv(columns: Sequence[str], rows: Values) -> None:
+    _write_csv(lambda line: sys.stdout.write(line.removesuffix("\r\n") + "\n"), chain([columns], rows))
+
+
+def csv_texts(column: Sequence[Any]) -> Iterable[str]:
+    lines: list[str] = []
+    _write_csv(lines.append, zip(column, repeat(None)))  # Alone on its line, an empty field would be quoted.
+    return [line.removesuffix(",\r\n") for line in lines]
+
+
+def _write_csv(write: Callable[[str], object], rows: Values) -> None:
     on_terminal = sys.stdout.isatty()
 
     def cell(value: Any) -> Any:
+        if value is None or (type(value) is float and math.isfinite(value)):
+            return value
         if isinstance(value, str | bytes):
             text = csv_text(plain(value))
             return printable(text) if on_terminal else text
         return json.dumps(plain(value)) if isinstance(value, bool | list | tuple | Mapping) else plain(value)
 
-    writer = csv.writer(_UnixLines())  # With its own line ending, the writer quotes both kinds of line break.
-    writer.writerow(map(cell, columns))
-    writer.writerows(map(cell, row) for row in rows)
-
-
-class _UnixLines:
-    def write(self, line: str) -> None:
-        sys.stdout.write(line.removesuffix("\r\n") + "\n")
+    # With its own line ending, the writer quotes both kinds of line break.
+    csv.writer(SimpleNamespace(write=write)).writerows(map(cell, row) for row in rows)
 
 
 def _table(columns: Sequence[str], rows: Values) -> None:
     rest, on_terminal = iter(rows), sys.stdout.isatty()
-    first = list(islice(rest, TERMINAL_ROWS if on_terminal else _ALIGNED_ROWS))
-    header, cells = [printable(column) for column in columns], [[_cell(value) for value in row] for row in first]
+    paddings = begin_table(columns, list(islice(rest, TERMINAL_ROWS if on_terminal else ALIGNED_ROWS)))
+    if on_terminal:
+        say_left_out(sum(1 for _ in rest))
+    else:
+        sys.stdout.writelines(_table_line(paddings, map(table_cell, row)) for row in rest)
+
+
+def begin_table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[Padding]:
+    """Prints the header and the rows that set the widths. Returns what brings a text to each column's width."""
+    header, cells = [printable(column) for column in columns], [[table_cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
-    numeric = [any(type(row[index]) in (int, float) for row in first) for index in range(len(columns))]
-
-    def line(texts: Iterable[str]) -> str:
-        padded = (t.rjust(w) if right else t.ljust(w) for t, w, right in zip(texts, widths, numeric, strict=True))
-        return "  ".join(padded).rstrip() + "\n"
-
-    sys.stdout.writelines(map(line, [header, ["-" * width for width in widths], *cells]))
-    if not on_terminal:
-        sys.stdout.writelines(line(map(_cell, row)) for row in rest)
-    elif left_out := sum(1 for _ in rest):
-        say(f"{counted(left_out, 'more row')} left out. Pipe the output, or use --format, to see all.")
+    paddings: list[Padding] = [
+        methodcaller("rjust" if any(type(row[index]) in (int, float) for row in rows) else "ljust", width)
+        for index, width in enumerate(widths)
+    ]
+    sys.stdout.writelines(_table_line(paddings, texts) for texts in [header, ["-" * width for width in widths], *cells])
+    return paddings
 
 
-def _cell(value: Any) -> str:
+def say_left_out(count: int) -> None:
+    if count > 0:
+        say(f"{counted(count, 'more row')} left out. Pipe the output, or use --format, to see all.")
+
+
+def _table_line(paddings: Sequence[Padding], texts: Iterable[str]) -> str:
+    return TABLE_GAP.join(pad(text) for pad, text in zip(paddings, texts, strict=True)).rstrip() + "\n"
+
+
+def table_cell(value: Any) -> str:
     if isinstance(value, float) and math.isfinite(value):
         return f"{value:.6g}"
     value = plain(value)

@@ -13,21 +13,15 @@ from dumpdb.cli import options
 from dumpdb.cli.app import cli, say
 from dumpdb.cli.filters import resolve_filter
 from dumpdb.cli.indexing import subject
+from dumpdb.cli.listing import print_data
 from dumpdb.cli.output import print_answer, print_lines, print_rows
 from dumpdb.database import Database
 from dumpdb.errors import InputError
-from dumpdb.query.datum import Datum
-from dumpdb.query.session import query_errors
+from dumpdb.query.find import DEFAULT_FILTER, Selection
+from dumpdb.query.session import Scope, query_errors
 from dumpdb.text import counted
 
 _PROBLEMS_SHOWN = 20
-
-
-def data_columns(rows: Sequence[Datum], *more: str) -> list[str]:
-    """The columns of `data` that fit a terminal. Those that tell rows apart are shown only where they do."""
-    telling = [name for name in ("dump", "device", "debug_op", "occurrence") if len({row[name] for row in rows}) > 1]
-    first = [name for name in telling if name == "dump"]
-    return [*first, "run", "rel_timestamp", "tensor_name", *telling[len(first) :], "op_type", "dtype", "shape", *more]
 
 
 @cli.command()
@@ -101,8 +95,9 @@ def find(
     FILTER is a filter's name, a SQL condition or module:function. Without it and without --where, it is
     has_inf_or_nan.
     """
-    chosen = resolve_filter(tensor_filter or ("true" if where else "has_inf_or_nan"))
+    chosen = resolve_filter(tensor_filter or ("true" if where else DEFAULT_FILTER))
     db, dump = subject(database, root, dump, partial(check_search, database, chosen, where, exclude_node_names))
-    found = db.find(chosen, first, device, exclude_node_names, where=where, dump=dump, run=run)
-    print_answer(found, output_format, data_columns(found, "nan_count", "pos_inf_count", "neg_inf_count", "min", "max"))
+    selection = Selection(Scope(dump, run), chosen, where, device, exclude_node_names=exclude_node_names, first_n=first)
+    with db.streaming(selection) as found:
+        print_data(found, output_format, "nan_count", "pos_inf_count", "neg_inf_count", "min", "max")
     options.exit_if_failed(found, check)

@@ -1,6 +1,6 @@
 """A row of `data` that can load its tensor."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dumpdb.errors import TensorUnavailableError
@@ -91,6 +91,13 @@ def select_data(
 ) -> Answer[Datum]:
     query = f"FROM {source} data WHERE {condition} ORDER BY {order}" + (f" LIMIT {int(limit)}" if limit else "")
     result = session.connection.execute(query, dict(parameters))
-    columns: Sequence[str] = [column[0] for column in result.description]
+    return data_of([column[0] for column in result.description], result.fetchall())
+
+
+def data_of(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Answer[Datum]:
     positions = {name: position for position, name in enumerate(columns)}
-    return Answer((Datum(positions, row) for row in result.fetchall()), [c for c in columns if c not in _INTERNAL])
+    return Answer((Datum(positions, row) for row in rows), public_columns(columns))
+
+
+def public_columns(columns: Iterable[str]) -> list[str]:
+    return [column for column in columns if column not in _INTERNAL]

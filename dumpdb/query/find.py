@@ -1,13 +1,13 @@
 """Selects rows of `data` by filter, SQL, names and callables."""
 
-import difflib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from dumpdb.errors import InputError, NotFoundError
-from dumpdb.query.datum import TIME_ORDER, Datum, select_data
+from dumpdb.query.datum import TIME_ORDER, Datum
+from dumpdb.query.matches import Matches
 from dumpdb.query.rows import Answer
 from dumpdb.query.session import Scope, Session, matching
 
@@ -46,29 +46,37 @@ class Selection:
     first_n: int = 0
 
 
-def select(session: Session, selection: Selection) -> Answer[Datum]:
-    """Applies all of the selection that SQL can. With a callable, the answer is the candidates for `passing`."""
+def listing(
+    filter: str | Predicate | None, device_name: str | None, dump: str | None, run: int | None, **rest: Any
+) -> Selection:
+    """What the arguments of `Database.list_tensors` select."""
+    if rest["exclude_node_names"] and not filter:
+        raise InputError("--filter_exclude_node_names narrows a filter, and there is none. Give one with -f.")
+    return Selection(Scope(dump, run), filter or None, device=device_name, **rest)
+
+
+def select(session: Session, selection: Selection) -> Matches:
+    """Applies all of the selection that SQL can. With a callable, the matches are the candidates for `passing`."""
     session.check(selection.scope)
     if selection.first_n < 0:
         raise InputError(f"Cannot take the first {selection.first_n} rows. Give a number from 1, or 0 for all.")
     narrowed, parameters = _narrowing(session, selection)
-    order, undecided = _order(selection), list[str]()
-    test = _test(session, selection)
+    keys, test = _sort_keys(selection), _test(session, selection)
+    condition = f"{narrowed} AND {test}"
     if callable(selection.filter):
-        found = select_data(
-            session, f"{narrowed} AND {test} AND ({_LOADABLE}) AND NOT ({_NOTHING_STORED})", parameters, order
-        )
-        skipped = f"FROM located_data() data WHERE {narrowed} AND {test} AND {_NOTHING_STORED}"
-        undecided += [
+        loadable = f"{condition} AND ({_LOADABLE}) AND NOT ({_NOTHING_STORED})"
+        found = Matches(session, loadable, parameters, keys, selection.reverse, 0)
+        skipped = f"FROM located_data() data WHERE {condition} AND {_NOTHING_STORED}"
+        found.undecided += [
             f"The filter was not asked about tensors that {row.debug_op} has no values of; {row.advice}"
             for row in session.rows(f"SELECT DISTINCT debug_op, advice {skipped} ORDER BY 1", **parameters)
         ]
     else:
-        found = select_data(session, f"{narrowed} AND {test}", parameters, order, selection.first_n)
+        found = Matches(session, condition, parameters, keys, selection.reverse, int(selection.first_n))
     if selection.where or isinstance(selection.filter, str):
         shown = selection.filter if isinstance(selection.filter, str) and not selection.where else "the condition"
-        undecided += _unknown(session, narrowed, test, parameters, shown)
-    found.undecided, found.gaps = undecided, session.loss_gaps(selection.scope) + undecided
+        found.undecided += _unknown(session, narrowed, test, parameters, shown)
+    found.gaps = session.loss_gaps(selection.scope) + found.undecided
     if not found:
         found.gaps += _unseen(session, selection)
     return found
@@ -80,15 +88,13 @@ def _unseen(session: Session, selection: Selection) -> list[str]:
     gaps: list[str] = []
     if selection.filter is not None or selection.where:
         gaps += session.column("SELECT message FROM search_gaps($dump, $run) ORDER BY dump, kind", **scope.parameters)
-    seeks_bad = isinstance(selection.filter, str) and selection.filter.lower() in _NEVER_MUTED
-    if not session.value(
-        f"SELECT bool_or(tensor_count > 0 OR $seeks_bad AND is_muted(graph_id)) FROM stored_runs "
-        f"WHERE {Scope.CONDITION}",
-        seeks_bad=seeks_bad,
+    return gaps + session.column(
+        f"SELECT nothing_to_search($scope) FROM stored_runs WHERE {Scope.CONDITION} "
+        "HAVING bool_or(tensor_count > 0 OR $seeks_bad AND is_muted(graph_id)) IS NOT true",
+        scope=str(scope),
+        seeks_bad=isinstance(selection.filter, str) and selection.filter.lower() in _NEVER_MUTED,
         **scope.parameters,
-    ):
-        gaps.append(f"There are no tensors in {scope}, so there was nothing to search.")
-    return gaps
+    )
 
 
 def passing(candidates: Answer[Datum], predicate: Predicate, first_n: int) -> Answer[Datum]:
@@ -120,9 +126,11 @@ def _condition(session: Session, text: str) -> str:
         return f"({text}\n)"
     names = session.column("SELECT filter_name FROM filters")
     if text.lower() in names:
-        return f"(passes('{text.lower()}', data))"
+        return f"(passes_{text.lower()}(data))"
     if text.lower() in ("true", "false", *session.connection.table("data").columns):
         return f"({text})"
+    import difflib
+
     close = difflib.get_close_matches(text.lower(), names, 1)
     hint = f"Did you mean {close[0]}? " if close else ""
     raise NotFoundError(f"There is no filter named '{text}'. {hint}The filters are {', '.join(names)}.")
@@ -171,11 +179,10 @@ def devices_named(wanted: str, devices: list[str]) -> list[str]:
     return found
 
 
-def _order(selection: Selection) -> str:
+def _sort_keys(selection: Selection) -> list[str]:
     if selection.sort_by not in SORT_KEYS:
         raise InputError(f"Cannot sort by '{selection.sort_by}'. Choose one of {', '.join(SORT_KEYS)}.")
-    keys = [*SORT_KEYS[selection.sort_by], *TIME_ORDER.split(", ")]
-    return ", ".join(f"{key} DESC" if selection.reverse else key for key in keys)
+    return [*SORT_KEYS[selection.sort_by], *TIME_ORDER.split(", ")]
 
 
 def _unknown(session: Session, narrowed: str, test: str, parameters: dict[str, Any], shown: str) -> list[str]:

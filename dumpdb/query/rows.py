@@ -60,6 +60,11 @@ class Answer(list[RowType]):
                 layout, pick = row._positions, itemgetter(*(row._positions[column] for column in columns))
             yield pick(row._values) if len(columns) > 1 else [pick(row._values)]
 
+    def shared(self, columns: Sequence[str]) -> dict[str, Any]:
+        """Those of these columns that have the same value in every row, with that value."""
+        first = zip(columns, next(self.values(columns), ()), strict=False)
+        return {column: value for column, value in first if all(row[0] == value for row in self.values([column]))}
+
     @property
     def passes_check(self) -> bool:
         """Whether nothing was found, and nothing could have been missed."""

@@ -21,24 +21,51 @@ CREATE OR REPLACE MACRO float_magnitude(tensor_row) AS
          WHEN tensor_row.element_count <= tensor_row.nan_count + tensor_row.pos_inf_count + tensor_row.neg_inf_count
          THEN 0 END;
 
+-- Each filter is a macro named passes_ and its name. A search calls that, since binding all of them takes longer than it.
+
+-- Internal: the filter has_inf_or_nan.
+CREATE OR REPLACE MACRO passes_has_inf_or_nan(tensor_row) AS tensor_row.has_inf_or_nan;
+
+-- Internal: the filter has_nan.
+CREATE OR REPLACE MACRO passes_has_nan(tensor_row) AS tensor_row.nan_count > 0 AND tensor_row.has_inf_or_nan IS NOT false;
+
+-- Internal: the filter has_inf.
+CREATE OR REPLACE MACRO passes_has_inf(tensor_row) AS
+    tensor_row.pos_inf_count + tensor_row.neg_inf_count > 0 AND tensor_row.has_inf_or_nan IS NOT false;
+
+-- Internal: the filter all_zero.
+CREATE OR REPLACE MACRO passes_all_zero(tensor_row) AS
+    tensor_row.element_count > 0 AND tensor_row.zero_count = tensor_row.element_count
+    AND tensor_row.initialized AND coalesce(tensor_row.dtype NOT IN ('object', 'resource', 'variant'), true);
+
+-- Internal: the filter uninitialized.
+CREATE OR REPLACE MACRO passes_uninitialized(tensor_row) AS NOT tensor_row.initialized;
+
+-- Internal: the filter overflows_float16.
+CREATE OR REPLACE MACRO passes_overflows_float16(tensor_row) AS
+    float_magnitude(tensor_row) > dtype_limits('float16').largest;
+
+-- Internal: the filter vanishing.
+CREATE OR REPLACE MACRO passes_vanishing(tensor_row) AS
+    float_magnitude(tensor_row) > 0 AND float_magnitude(tensor_row) < 1e-7 AND NOT tensor_row.has_inf_or_nan;
+
+-- Internal: the filter exploding.
+CREATE OR REPLACE MACRO passes_exploding(tensor_row) AS float_magnitude(tensor_row) > 1e6;
+
 -- Whether a row of data passes a named filter; NULL if the dump cannot tell.
 --   wanted_filter: a filter_name of the view filters
 --   tensor_row: a row of data
 -- Example: SELECT count(*) FROM data WHERE passes('has_nan', data);
 CREATE OR REPLACE MACRO passes(wanted_filter, tensor_row) AS
     CASE lower(wanted_filter)
-        WHEN 'has_inf_or_nan' THEN tensor_row.has_inf_or_nan
-        WHEN 'has_nan' THEN tensor_row.nan_count > 0 AND tensor_row.has_inf_or_nan IS NOT false
-        WHEN 'has_inf' THEN
-            tensor_row.pos_inf_count + tensor_row.neg_inf_count > 0 AND tensor_row.has_inf_or_nan IS NOT false
-        WHEN 'all_zero' THEN
-            tensor_row.element_count > 0 AND tensor_row.zero_count = tensor_row.element_count
-            AND tensor_row.initialized AND coalesce(tensor_row.dtype NOT IN ('object', 'resource', 'variant'), true)
-        WHEN 'uninitialized' THEN NOT tensor_row.initialized
-        WHEN 'overflows_float16' THEN float_magnitude(tensor_row) > dtype_limits('float16').largest
-        WHEN 'vanishing' THEN
-            float_magnitude(tensor_row) > 0 AND float_magnitude(tensor_row) < 1e-7 AND NOT tensor_row.has_inf_or_nan
-        WHEN 'exploding' THEN float_magnitude(tensor_row) > 1e6
+        WHEN 'has_inf_or_nan' THEN passes_has_inf_or_nan(tensor_row)
+        WHEN 'has_nan' THEN passes_has_nan(tensor_row)
+        WHEN 'has_inf' THEN passes_has_inf(tensor_row)
+        WHEN 'all_zero' THEN passes_all_zero(tensor_row)
+        WHEN 'uninitialized' THEN passes_uninitialized(tensor_row)
+        WHEN 'overflows_float16' THEN passes_overflows_float16(tensor_row)
+        WHEN 'vanishing' THEN passes_vanishing(tensor_row)
+        WHEN 'exploding' THEN passes_exploding(tensor_row)
         ELSE error('There is no filter named ' || wanted_filter || '. The view filters lists them.')
     END;
 

@@ -77,6 +77,9 @@ CREATE OR REPLACE MACRO undecided(amount, recorded_by, question, was_measured, n
     format('The dump does not tell whether {} ({}) {}', counted(amount, 'tensor', 'tensors'), recorded_by, question)
     || coalesce('; ' || if(was_measured, next_step, 'it was ingested with --no-stats.'), '.');
 
+-- Internal: says that a dump or a run is empty.
+CREATE OR REPLACE MACRO nothing_to_search(place) AS format('There are no tensors in {}, so there was nothing to search.', place);
+
 -- Internal: the ops that may write a variable unseen, and that a bad value of the runs reaches.
 CREATE OR REPLACE MACRO suspect_ops(runs_table, series_table, ops_table, wires_table) AS TABLE
 WITH
@@ -132,7 +135,7 @@ SELECT dump, 'no_statistics', debug_op, count(*),
     undecided(count(*), debug_op, 'hold a NaN or an infinity', bool_and(measured), any_value(advice))
 FROM unjudged GROUP BY dump, debug_op
 UNION ALL
-SELECT dump, 'no_tensors', NULL, NULL, format('There are no tensors in {}, so there was nothing to search.', scope)
+SELECT dump, 'no_tensors', NULL, NULL, nothing_to_search(scope)
 FROM gap_runs GROUP BY dump, scope HAVING coalesce(sum(tensor_count), 0) = 0 AND bool_or(is_muted(graph_id)) IS NOT true
 UNION ALL
 FROM unwatched_gaps('gap_whole_runs', 'gap_ops', 'gap_wires')
