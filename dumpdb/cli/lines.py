@@ -20,6 +20,7 @@ from dumpdb.query.matches import Matches
 Spelling = Callable[[Sequence[Any]], Iterable[str]]
 _THREADS = 2
 _NEXT_OBJECT = ",\n "
+_UNESCAPED = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
 
 
 def print_matches(matches: Matches, columns: Sequence[str], output_format: str) -> None:
@@ -54,7 +55,7 @@ def _table(matches: Matches, columns: Sequence[str]) -> None:
         return
     fits = [*paddings[:-1], lambda text: paddings[-1](text).rstrip()]
     spellings = (partial(_table_cells, fit) for fit in fits)
-    _write(_lines(batches, _between(output.TABLE_GAP, columns), spellings, "\n", plain_integers=False))
+    _write(_lines(batches, _between(output.TABLE_GAP, columns), spellings, "\n"))
 
 
 def _table_cells(fit: output.Padding, values: Sequence[Any]) -> Iterable[str]:
@@ -70,7 +71,6 @@ def _lines(
     labels: Sequence[str],
     spellings: Iterable[Spelling],
     end: str,
-    plain_integers: bool = True,
 ) -> Iterator[memoryview]:
     """UTF-8 for each batch. A line is each column's label and value, and then `end`."""
     fields = list(zip(labels, spellings, strict=False))
@@ -82,13 +82,9 @@ def _lines(
             if bits(column)[1:].equals(bits(column)[:-1]):
                 fixed += "".join(spell([column[0].as_py()]))
                 continue
-            if plain_integers and pa.types.is_integer(column.type):
-                digits = pc.coalesce(column.cast(pa.string()), text_scalar("".join(spell([None]))))
-                pieces += [text_scalar(fixed), digits]
-            else:
-                values, positions = distinct(column)
-                pieces += [text_scalar(fixed), from_list(list(spell(values)), pa.string()).take(positions)]
-            fixed = ""
+            texts, quote = _spelled(column, spell)
+            pieces += [text_scalar(fixed + quote), texts]
+            fixed = quote
         # The pieces may all be constant, so the last is a column.
         lines = pc.binary_join_element_wise(*pieces, pa.repeat(text_scalar(fixed + end), len(batch)), text_scalar(""))
         _, offsets, text = lines.buffers()
@@ -101,6 +97,18 @@ def _lines(
             if len(pending) > _THREADS:
                 yield pending.popleft().result()
         yield from (text.result() for text in pending)
+
+
+def _spelled(column: pa.Array, spell: Spelling) -> tuple[pa.Array, str]:
+    """The text of each value, and the quote that has yet to go around it."""
+    if spell in (output.json_texts, output.csv_texts) and pa.types.is_integer(column.type):
+        return pc.coalesce(column.cast(pa.string()), text_scalar("".join(spell([None])))), ""
+    if spell is output.json_texts and pa.types.is_string(column.type) and not column.null_count:
+        characters = bytes(column.buffers()[2])
+        if not characters.translate(None, _UNESCAPED):
+            return column, '"'
+    values, positions = distinct(column)
+    return from_list(list(spell(values)), pa.string()).take(positions), ""
 
 
 def _write(texts: Iterable[memoryview]) -> None:

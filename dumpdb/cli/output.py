@@ -164,6 +164,8 @@ def _table_line(paddings: Sequence[Padding], texts: Iterable[str]) -> str:
 
 
 def table_cell(value: Any) -> str:
+    if type(value) is int:
+        return str(value)
     if isinstance(value, float) and math.isfinite(value):
         return f"{value:.6g}"
     value = plain(value)
