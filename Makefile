@@ -41,7 +41,7 @@ test: $(INSTALLED)
 # DuckDB 1.5 takes quadratic time to walk a chain, so that one of 100,000 nodes would take many minutes.
 # The newest dump of all dtypes holds three that need ml_dtypes 0.5.
 LOWEST_TESTS := analyzer api archives cli cluster compat compiled diff docs export gcs gradients old_libraries protos \
-    released_interface remote report sql statistics store v2_commands why_in_stock_duckdb
+    long_answers released_interface remote report sql start_up statistics store v2_commands why_in_stock_duckdb
 test-lowest: $(LOWEST_INSTALLED)
 	$(LOWEST_VENV)/bin/pytest -n auto --dist loadfile $(LOWEST_TESTS:%=tests/test_%.py) \
 	    --deselect 'tests/test_sql.py::test_case[long_chain-' \

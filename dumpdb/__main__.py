@@ -27,6 +27,25 @@ def _open_closed_streams() -> None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115  It lasts as long as the process.
 
 
+class _NoPandasForLibraries:
+    """DuckDB 1.5 imports pandas, if installed, to bind a parameter or scan Arrow. That is slower than a quick command.
+
+    An import by compiled code comes from the frame that called it. So a user's filter, or Dask, still gets pandas.
+    """
+
+    refusals_left = 5000  # DuckDB asks anew for each item of a list, and in the end that costs more than the import.
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name != "pandas" or not self.refusals_left:
+            return
+        importer = sys._getframe(1)
+        while importer.f_back and importer.f_code.co_filename.startswith("<frozen importlib"):
+            importer = importer.f_back
+        if importer.f_globals.get("__name__", "").startswith(("dumpdb.", "pyarrow.dataset")):
+            self.refusals_left -= 1
+            raise ModuleNotFoundError(name=name)
+
+
 def main() -> None:
     _open_closed_streams()
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
@@ -38,6 +57,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin on the cores that read.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.meta_path.insert(0, _NoPandasForLibraries())
     gc.disable()
     from dumpdb.cli import cli, filters
 

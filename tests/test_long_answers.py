@@ -109,7 +109,8 @@ def test_the_file_is_free_once_the_last_page_is_fetched(database, monkeypatch):
 
 def test_a_reader_that_stops_early_is_no_error(database):
     program = "from dumpdb.query import matches; matches.FEW_ROWS = 0; from dumpdb.__main__ import main; main()"
-    command = [sys.executable, "-c", program, "find", "true", "--check", "--format", "jsonl", "--db", database]
+    question = "find", "true", "--dump", "wrapper_train", "--check", "--format", "jsonl"
+    command = [sys.executable, "-c", program, *question, "--db", database]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 1)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import duckdb
 import pytest
 
 from tests.support import PROJECT, ingest
@@ -19,6 +20,14 @@ HEAVY = READING | {
     "matplotlib",
     "jinja2",
 }
+PROGRAM = """
+import sys
+from dumpdb.__main__ import main
+try:
+    main()
+finally:
+    print(*sys.modules, file=sys.stderr)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -27,12 +36,9 @@ def database(tmp_path_factory):
 
 
 def heavy_imports(*arguments, prelude=""):
-    program = f"{prelude}\nfrom dumpdb.__main__ import main\nmain()"
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-c", program, *arguments], capture_output=True, text=True
-    )
-    assert done.returncode == 0 and done.stdout, done.stderr[-500:]
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    done = subprocess.run([sys.executable, "-c", prelude + PROGRAM, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout, done.stderr
+    imported = set(done.stderr.splitlines()[-1].split())
     assert "duckdb" in imported
     return imported & HEAVY
 
@@ -65,4 +71,14 @@ def test_loading_a_tensor_imports_only_what_reads_it(database):
 
 
 def test_a_first_answer_imports_only_what_reads_the_dump(tmp_path):
-    assert heavy_imports("why", "--from", EXAMPLE, "--db", tmp_path / "new.duckdb") <= READING
+    for_scans = {"pyarrow.compute", "pyarrow.dataset"} if duckdb.__version__.startswith("1.") else set()
+    assert heavy_imports("why", "--from", EXAMPLE, "--db", tmp_path / "new.duckdb") <= READING | for_scans
+
+
+def test_a_filter_may_use_pandas(database, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(
+        "def holds_nan(_, tensor):\n    import pandas\n    return pandas.isna(tensor).any()"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(PROJECT))
+    monkeypatch.chdir(tmp_path)
+    assert "pandas" in heavy_imports("find", "mine:holds_nan", "--db", database)
