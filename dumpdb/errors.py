@@ -1,6 +1,8 @@
 """What dumpdb raises and warns of."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class DumpdbError(Exception):
@@ -49,3 +51,10 @@ class DumpdbWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, DumpdbWarning, stacklevel=3)
+
+
+@contextmanager
+def unwarned() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DumpdbWarning)
+        yield

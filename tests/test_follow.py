@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import dumpdb
+from dumpdb.following import watcher
 from tests.support import PUBLIC_TABLES, contents, ingest, json_rows, rows, unpacked
 
 
@@ -64,6 +65,17 @@ def test_a_half_written_file_is_picked_up_when_whole(copy_of, dumps, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("limit", "size", "runs"), [("_BATCH_FILES", 50, [2, 4, 5]), ("_BATCH_BYTES", 1, [1, 2, 3, 4, 5])]
+)
+def test_catching_up_goes_by_batches_of_bounded_size(dumps, tmp_path, monkeypatch, limit, size, runs):
+    monkeypatch.setattr(watcher, limit, size)
+    root, path, batches = dumps / "wrapper_train", tmp_path / "db.duckdb", []
+    dumpdb.follow(root, database=path, idle_seconds=0, on_batch=batches.append)
+    assert [batch.runs for batch in batches] == runs
+    assert contents(dumpdb.open(path), PUBLIC_TABLES[1:]) == contents(ingest(root), PUBLIC_TABLES[1:])
+
+
 def test_another_process_can_query_meanwhile_and_ctrl_c_ends_it(dumps, tmp_path):
     root, path = tmp_path / "live", tmp_path / "db.duckdb"
     command = [sys.executable, "-m", "dumpdb", "ingest", root, "--follow", "--idle", "120", "--db", path]
@@ -85,6 +97,7 @@ def test_a_mode_that_cannot_tell_is_no_all_clear(cli, mode):
     root = unpacked("debugger_v2") / "dumps" / f"train_{mode}"
     said = cli("ingest", root, "--follow", "--until", "has_nan", "--idle", "0").stderr
     assert cli("find", "has_nan").stderr in said and mode.upper() in said
+    assert said.count("Warning") == 1
     assert "cannot be ruled out" in said and "No tensor has passed" not in said
 
 

@@ -11,7 +11,7 @@ from dumpdb.cli.filters import resolve_filter
 from dumpdb.cli.indexing import describe, ingest_aloud
 from dumpdb.cli.listing import print_data
 from dumpdb.database import Database
-from dumpdb.errors import InputError
+from dumpdb.errors import InputError, unwarned, warn
 from dumpdb.query.find import Predicate
 from dumpdb.query.rows import Answer
 from dumpdb.sources import shown
@@ -122,5 +122,10 @@ def _follow(roots: tuple[str, ...], until: str | None, output_format: str, **how
 
 
 def _gaps_of_search(db: Database, chosen: str | Predicate, exclude_node_names: str | None, dump: str) -> list[str]:
-    """A callable has seen every tensor already, so it is not asked again."""
-    return db.find((lambda *_: True) if callable(chosen) else chosen, 1, None, exclude_node_names, dump=dump).gaps
+    """A callable has seen every tensor already, so it is not asked again. The watch has warned of the undecided."""
+    with unwarned():
+        found = db.find((lambda *_: True) if callable(chosen) else chosen, 1, None, exclude_node_names, dump=dump)
+    for gap in found.gaps:
+        if gap not in found.undecided:
+            warn(gap)
+    return found.gaps

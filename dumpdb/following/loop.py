@@ -1,13 +1,12 @@
 """`dumpdb.follow`: index a job as it writes, and stop at the first tensor that passes a filter."""
 
+import re
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 
 from dumpdb.api import Location, list_of_roots
 from dumpdb.database import Database
-from dumpdb.errors import DumpdbWarning, InputError, warn
+from dumpdb.errors import InputError, unwarned, warn
 from dumpdb.following.watcher import Watcher
 from dumpdb.indexing.cluster import chosen_workers
 from dumpdb.indexing.pipeline import Options, writing
@@ -17,6 +16,7 @@ from dumpdb.query.find import Predicate
 from dumpdb.store.file import FileStore
 
 _PAUSE_SECONDS = 0.25
+_VARYING_WORDS = re.compile(r"[0-9][0-9,]* tensors?| would pass .*")  # Of one gap, from look to look.
 
 
 def follow(
@@ -72,40 +72,36 @@ def follow(
 
 
 class _Search:
-    """Looks only at the runs that have grown since it last found nothing."""
+    """Looks only at the runs that have grown since it last found nothing.
+
+    A dump that is being written is always incomplete, which is no news, so it warns only of what is undecided.
+    """
 
     def __init__(self, db: Database, until: str | Predicate | None, exclude_node_names: str | None) -> None:
         self._db, self._until, self._exclude = db, until, exclude_node_names
         self._cleared: set[tuple[str, int, int]] = set()
-        self._warned: set[str | None] = set()
+        self._warned: set[tuple[str | None, str]] = set()
         self._first("false", None)  # A mistyped filter fails now, not hours later.
 
     def first_new(self, dump: str) -> Datum | None:
         if self._until is None:
             return None
-        with _quietly():
+        with unwarned():
             runs = self._db.sql("SELECT run, t0, tensor_count FROM runs WHERE dump = ?", [dump]).fetchall()
         grown = [run for run, t0, count in runs if count and (dump, t0, count) not in self._cleared]
-        found = self._first(f"run IN {tuple(grown)}", dump) if grown else None
+        is_whole = not any((dump, t0, count) in self._cleared for _, t0, count in runs)
+        found = self._first(None if is_whole else f"run IN {tuple(grown)}", dump) if grown else None
         if found is None:
             self._cleared.update((dump, t0, count) for _, t0, count in runs)
         return found
 
-    def _first(self, where: str, dump: str | None) -> Datum | None:
+    def _first(self, where: str | None, dump: str | None) -> Datum | None:
         if self._until is None:
             return None
-        with _quietly():
+        with unwarned():
             found = self._db.find(self._until, 1, None, self._exclude, where=where, dump=dump)
-        if found.undecided and dump not in self._warned:
-            self._warned.add(dump)
-            for gap in found.undecided:
+        for gap in found.undecided:
+            if (key := (dump, _VARYING_WORDS.sub("", gap))) not in self._warned:
+                self._warned.add(key)
                 warn(gap)
         return next(iter(found), None)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """A dump that is being written is always incomplete, which is no news."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DumpdbWarning)
-        yield

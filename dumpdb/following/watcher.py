@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 from dumpdb.errors import BusyError, InputError
 from dumpdb.formats.interface import Part
@@ -18,14 +20,24 @@ from dumpdb.sources.links import LinkGuard
 from dumpdb.store.file import Store
 from dumpdb.store.writer import UNFINISHED
 
-_PARTS_PER_CONNECTION = 16
+# Readers wait while a batch is stored, and this much takes a second or two.
+_BATCH_FILES, _BATCH_BYTES = 30_000, 1 << 30
+_MOST_TASKS = 64  # For looking at the parts. A task for each of thousands would cost more than the look.
 _READERS_TURN_SECONDS = 0.1
 _NEWEST_PARTS = 3
 
 
+class _Signature(NamedTuple):
+    """Changes whenever one of a part's files appears, grows or goes."""
+
+    files: int
+    size: int
+    modified_ns: int  # Summed, like the size.
+
+
 @dataclass
 class _Seen:
-    signature: int
+    signature: _Signature
     changed_at: float
     checked_at: float
 
@@ -48,7 +60,8 @@ class Watcher:
             found = {(root, part) for part in discovery.parts}
             gone = [key for key in self._seen if key[0] == root and key not in found] if found else []
             while changed or gone:
-                batch, rest = changed[:_PARTS_PER_CONNECTION], changed[_PARTS_PER_CONNECTION:]
+                count = _batch_length([signature for _, signature in changed])
+                batch, rest = changed[:count], changed[count:]
                 so_far = replace(discovery, problems=discovery.problems + [Problem(*UNFINISHED)] * bool(rest))
                 try:
                     with writing(self._store) as connection:
@@ -65,7 +78,7 @@ class Watcher:
                 yield summary
                 time.sleep(_READERS_TURN_SECONDS)
 
-    def _changed(self, root: str, discovery: Discovery, thorough: bool) -> list[tuple[Part, int]]:
+    def _changed(self, root: str, discovery: Discovery, thorough: bool) -> list[tuple[Part, _Signature]]:
         now = time.monotonic()
 
         def is_due(part: Part) -> bool:
@@ -74,10 +87,11 @@ class Watcher:
 
         newest = discovery.parts[-_NEWEST_PARTS:]
         due = [part for part in discovery.parts if thorough or part in newest or is_due(part)]
+        step = len(due) // _MOST_TASKS + 1
+        groups = [due[start : start + step] for start in range(0, len(due), step)]
+        signatures = chain.from_iterable(self._pool.executor.map(partial(_signatures, discovery.source), groups))
         changed = []
-        for part, signature in zip(
-            due, self._pool.executor.map(partial(_signature, discovery.source), due), strict=True
-        ):
+        for part, signature in zip(due, signatures, strict=True):
             seen = self._seen.get((root, part))
             if seen and seen.signature == signature:
                 seen.checked_at = now
@@ -86,12 +100,25 @@ class Watcher:
         return changed
 
 
-def _signature(root: Source, part: Part) -> int:
-    """Changes whenever one of the part's files appears, grows or goes."""
-    source, signature = root.within(part.directory), 0
+def _batch_length(signatures: Sequence[_Signature]) -> int:
+    files = size = 0
+    for count, signature in enumerate(signatures):
+        files, size = files + signature.files, size + signature.size
+        if count and (files > _BATCH_FILES or size > _BATCH_BYTES):
+            return count
+    return len(signatures)
+
+
+def _signatures(root: Source, parts: Sequence[Part]) -> list[_Signature]:
+    return [_signature(root.within(part.directory), part) for part in parts]
+
+
+def _signature(source: Source, part: Part) -> _Signature:
     links, listing = LinkGuard(source.location), part.own(source.scan(""))
+    files = size = modified_ns = 0
     while True:
-        signature += sum(stamp.size + stamp.modified_ns for stamp in source.stamps(listing.files) if stamp)
+        for stamp in filter(None, source.stamps(listing.files)):
+            files, size, modified_ns = files + 1, size + stamp.size, modified_ns + stamp.modified_ns
         if not (pending := links.directories(source, listing)):
-            return signature
+            return _Signature(files, size, modified_ns)
         listing = source.walk(pending, 10_000)
