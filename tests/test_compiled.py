@@ -69,14 +69,19 @@ def test_spans_outside_the_buffer_are_refused(start, length):
         moments.of_spans(bytes(8), [start], [length], DType("float32", 4))
 
 
-def test_walking_and_reading(copy_of):
+def test_walking_and_reading(copy_of, monkeypatch):
     root = copy_of("odd_names")
     (root / "loop").symlink_to(root)
     (root / "broken").symlink_to(root / "nowhere")
     (root / "large").write_bytes(bytes(5000))
     os.mkfifo(root / "pipe")
     source = LocalSource(str(root))
-    fast, slow = source.walk(["", "missing"], 10**6), Source.walk(source, ["", "missing"], 10**6)
+    with monkeypatch.context() as patch:
+        patch.setattr(compiled_local, "files", None)
+        slow = source.walk(["", "missing"], 10**6)
+        scans = {path: source.scan(path) for path in ["", "missing", *source.scan("").directories]}
+    assert {path: source.scan(path) for path in scans} == scans
+    fast = source.walk(["", "missing"], 10**6)
     fast.extend(source.walk(fast.directories, 10**6))
     assert (sorted(fast.files), fast.links, fast.failures) == (sorted(slow.files), slow.links, slow.failures)
     assert source.stamps(fast.files) == Source.stamps(source, fast.files)

@@ -49,6 +49,7 @@ def test_nothing_is_read_twice(copy_of, tmp_path, monkeypatch):
     root, path = copy_of("wrapper_train"), tmp_path / "db.duckdb"
     before = contents(ingest(root, database=path))
     monkeypatch.setattr(planning, "read_tensors", None)
+    monkeypatch.setattr(planning, "read_tensors_of_parts", None)
     assert contents(ingest(root, database=path)) == before
 
 
@@ -86,6 +87,7 @@ def test_batches_commits_and_streaming_do_not_show(dumps, monkeypatch, scenario)
     expected = contents(ingest(dumps / scenario), TABLES)
     monkeypatch.setattr(planning, "BATCH_FILES", 3)
     monkeypatch.setattr(planning, "_WALK_FILES", 2)
+    monkeypatch.setattr(planning, "FEW_FILES", 1)
     monkeypatch.setattr(tensors, "SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(writer, "_STAGE_ROWS", 5)
     monkeypatch.setattr(writer, "_COMMIT_ROWS", 20)

@@ -1,6 +1,6 @@
 """How a format tells the indexer what there is to read, without reading it itself."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from dumpdb.formats.problems import Problem
 from dumpdb.formats.values import StoredTensor
 from dumpdb.sources.base import Listing, Source, Stamp
 from dumpdb.sources.links import LinkGuard
+
+FEW_FILES = 256  # For no more than this, a task and its tables cost as much as the reading.
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Part:
 
     def own(self, listing: Listing) -> Listing:
         """The listing of the part's directory, without the foreign entries."""
+        if not self.foreign:
+            return listing
         files, directories = (
             [p for p in paths if p not in self.foreign] for paths in (listing.files, listing.directories)
         )
@@ -76,8 +80,33 @@ class Read:
     files: int = 0
 
 
+@dataclass
+class Joint:
+    """Like `Ask`, for work so small that it pays to do several parts' at once.
+
+    `work` takes a list of items and the settings, and returns a reply for each item.
+    """
+
+    work: Callable[..., Sequence[Any]]
+    item: Any
+    settings: tuple[Hashable, ...] = ()  # Only items with equal settings go together.
+    files: int = 0
+
+
+class Share(NamedTuple):
+    """One part's rows, when one table holds several parts'. A slice of it would be pickled with all its buffers."""
+
+    rows: Rows
+    name: str
+    span: slice
+
+    def own(self) -> Rows:
+        tables = self.rows.tables | {self.name: self.rows.tables[self.name][self.span]}
+        return Rows(tables, self.rows.files_read, self.rows.left_over)
+
+
 # A plan that changes anything yields all of the part's runs and problems, and returns the state to remember.
-Plan = Generator[Ask | Read | Rows, Any, str]
+Plan = Generator[Ask | Joint | Read | Rows, Any, str]
 
 
 class GivenGraph(NamedTuple):

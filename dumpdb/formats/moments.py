@@ -1,6 +1,5 @@
 """Counts and moments of runs of numbers, many runs at a time. One row of the result per run."""
 
-from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ def of_spans(buffer: bytes | bytearray, starts: Sequence[int], lengths: Sequence
     if not kernel or dtype.name not in _KERNEL_TYPES:
         return _of_spans_in_numpy(buffer, starts, lengths, dtype)
     result = np.empty((len(starts), WIDTH))
-    kernel.of_spans(buffer, array("q", starts), array("q", lengths), _KERNEL_TYPES.index(dtype.name), result)
+    kernel.of_spans(buffer, *np.array([starts, lengths], np.int64), _KERNEL_TYPES.index(dtype.name), result)
     return result
 
 

@@ -23,6 +23,7 @@ COLUMNS = (
 STREAM_BYTES = 4 << 20  # Small enough to stay in the last-level cache, large enough that threads seldom trade the GIL.
 _stream_buffer = ThreadBuffer(STREAM_BYTES)
 
+Integers = NDArray[np.int64]
 Selection = Sequence[int] | NDArray[Any] | int | slice
 
 
@@ -48,7 +49,6 @@ class Statistics:
         self, rows: Sequence[int], tensors: Sequence[StoredTensor], buffer: bytes | bytearray, bases: Sequence[int]
     ) -> None:
         """For tensors in memory: each one's offset counts from its base in `buffer`."""
-        view = memoryview(buffer)
         by_dtype: defaultdict[DType, list[tuple[int, int, int]]] = defaultdict(list)
         for row, tensor, base in zip(rows, tensors, bases, strict=True):
             if tensor.length:
@@ -56,13 +56,19 @@ class Statistics:
             else:
                 self._measure_inline(row, tensor)
         for dtype, spans in by_dtype.items():
-            chosen, starts, lengths = zip(*spans, strict=True)
-            selected = np.array(chosen)
-            self.set(selected, checksum=[checksum(view[start : start + length]) for _, start, length in spans])
-            if dtype.numeric:
-                self.set_moments(selected, moments.of_spans(buffer, starts, lengths, dtype))
-            else:
-                self._set_not_numbers(selected, dtype)
+            self.measure_spans(dtype, buffer, *np.array(spans).T)
+
+    def measure_spans(
+        self, dtype: DType, buffer: bytes | bytearray, rows: Integers, starts: Integers, lengths: Integers
+    ) -> None:
+        """For tensors of one dtype whose elements lie in `buffer`. None is empty."""
+        view, begins = memoryview(buffer), starts.tolist()
+        checksums = [checksum(view[start:end]) for start, end in zip(begins, (starts + lengths).tolist(), strict=True)]
+        self.set(rows, checksum=np.array(checksums, np.uint64))
+        if dtype.numeric:
+            self.set_moments(rows, moments.of_spans(buffer, begins, lengths.tolist(), dtype))
+        else:
+            self._set_not_numbers(rows, dtype)
 
     def measure_inline(self, rows: Sequence[int], tensors: Sequence[StoredTensor]) -> None:
         """For many tensors that each hold their own elements. Also sets what their descriptions tell."""

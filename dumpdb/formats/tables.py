@@ -125,6 +125,9 @@ def table(name: str, rows: Iterable[Sequence[Any]]) -> pa.Table:
     return table_of_rows(SCHEMAS[name], rows)
 
 
+NO_PROBLEMS = table("problems", [])
+
+
 def graph_identity(description: object) -> int:
     """53 bits, so that the id survives JSON readers that hold every number as a double."""
     return xxhash.xxh3_64_intdigest(json.dumps(description, check_circular=False).encode()) >> 11

@@ -67,22 +67,27 @@ static Py_ssize_t scan(int root, const char *directory, Paths *files, Paths *pen
     return count;
 }
 
+/* A root that has gone makes each file fail in its turn, as it would in Python. */
+static int open_root(const char *path) { return open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC); }
+
 static PyObject *as_bytes(const Paths *paths) {
     return PyBytes_FromStringAndSize(paths->text ? paths->text : "", (Py_ssize_t)paths->length);
 }
 
+/* Scans one directory, and then more until it has enough files. */
 static PyObject *walk(PyObject *module, PyObject *arguments) {
-    int root;
+    const char *root_path;
     PyObject *packed;
     char *given;
     Py_ssize_t given_length, enough, found = 0;
-    if (!PyArg_ParseTuple(arguments, "iSn", &root, &packed, &enough)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "ySn", &root_path, &packed, &enough)) return NULL;
     if (PyBytes_AsStringAndSize(packed, &given, &given_length)) return NULL;
     if (given_length && given[given_length - 1]) return PyErr_Format(PyExc_ValueError, "a path has no end");
     Paths files = {0}, pending = {0}, unusual = {0}, current = {0};
     Py_BEGIN_ALLOW_THREADS
+    int root = open_root(root_path);
     append(&pending, given, (size_t)given_length);
-    while (pending.length && found < enough && !pending.out_of_memory) {
+    for (int first = 1; pending.length && (first || found < enough) && !pending.out_of_memory; first = 0) {
         size_t last = pending.length - 1;
         while (last && pending.text[last - 1]) last--;
         current.length = 0;
@@ -93,6 +98,7 @@ static PyObject *walk(PyObject *module, PyObject *arguments) {
         if (count < 0) add_path(&unusual, current.text, "");
         found += count < 0 ? 1 : count;
     }
+    if (root >= 0) close(root);
     Py_END_ALLOW_THREADS
     PyObject *result = NULL;
     if (files.out_of_memory || pending.out_of_memory || unusual.out_of_memory || current.out_of_memory) {
@@ -122,21 +128,23 @@ static int read_one(int root, const char *path, Py_ssize_t largest, char *into, 
 /* Goes on until the paths end or the buffer may be too small for the next file. Returns how many it dealt with.
  * With a negative `largest` it only takes sizes and times. */
 static PyObject *read_small(PyObject *module, PyObject *arguments) {
-    int root;
+    const char *root_path;
     PyObject *packed;
     char *path;
     Py_ssize_t paths_length, largest, count = 0, used = 0;
     Py_buffer buffer, table;
-    if (!PyArg_ParseTuple(arguments, "iSnw*w*", &root, &packed, &largest, &buffer, &table)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "ySnw*w*", &root_path, &packed, &largest, &buffer, &table)) return NULL;
     PyBytes_AsStringAndSize(packed, &path, &paths_length); /* Cannot fail on bytes. */
     const char *end = path + paths_length;
     Py_BEGIN_ALLOW_THREADS
+    int root = open_root(root_path);
     for (; path < end && count < table.len / (FACTS * 8) && largest <= buffer.len - used; path += strlen(path) + 1) {
         int64_t *facts = (int64_t *)table.buf + FACTS * count++;
         int whole = read_one(root, path, largest, (char *)buffer.buf + used, facts);
         facts[START] = whole ? used : NOT_READ;
         if (whole) used += facts[SIZE];
     }
+    if (root >= 0) close(root);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&buffer), PyBuffer_Release(&table);
     return PyLong_FromSsize_t(count);

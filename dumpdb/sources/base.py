@@ -1,7 +1,7 @@
 """What every source of dump files offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
@@ -126,6 +126,24 @@ class Source(ABC):
             return (self.read(path) if stamp.size <= largest else None), stamp
         except OSError:
             return None, Stamp(NOT_READ, 0)
+
+
+def joined_blocks(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Copies little blocks together, for a reader whose cost goes by the block."""
+    paths, buffer, starts, sizes, times = list[str](), bytearray(), list[int](), list[int](), list[int]()
+    for block in blocks:
+        for start, size in zip(block.starts, block.sizes, strict=True):
+            starts.append(start if start == NOT_READ else len(buffer))
+            if start != NOT_READ:
+                buffer += block.buffer[start : start + size]
+        paths += block.paths
+        sizes += block.sizes
+        times += block.modified_ns
+        if len(buffer) >= BLOCK_BYTES:
+            yield Block(paths, buffer, starts, sizes, times)
+            paths, buffer, starts, sizes, times = [], bytearray(), [], [], []
+    if paths:
+        yield Block(paths, buffer, starts, sizes, times)
 
 
 def join(directory: str, name: str) -> str:

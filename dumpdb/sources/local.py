@@ -31,6 +31,10 @@ class LocalSource(Source):
         return os.path.join(self.location, path) if path else self.location
 
     def scan(self, directory: str) -> Listing:
+        if compiled_local.files:  # os.scandir trades the GIL with other threads at every entry.
+            found, unusual = compiled_local.walk(self.location, [directory], 0)
+            if not unusual:
+                return found
         found = Listing()
         try:
             with os.scandir(self.full_path(directory)) as entries:

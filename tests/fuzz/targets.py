@@ -13,7 +13,7 @@ from dumpdb.formats.dtypes import STRING
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.protos import message_class, parse
 from dumpdb.formats.tables import table
-from dumpdb.formats.tfdbg import events, graphs, names, runs, tensors
+from dumpdb.formats.tfdbg import events, graphs, names, runs, templates, tensors
 from dumpdb.formats.values import to_array
 from dumpdb.query import notation
 from tests.fuzz.reading import FILE_SET, MemorySource, plain, read_file_set, record
@@ -43,7 +43,7 @@ def _event(read, content):
 def tensor_event(data):
     after_others = _read_tensor(data)
     assert _read_tensor(data) == after_others
-    tensors._templates.clear()
+    templates._known.clear()
     assert _read_tensor(data) == after_others
     small = _event(events.read_small_event, data)
     streamed = _event(lambda content: events.read_event(BytesIO(content), len(content)), data)

@@ -3,12 +3,11 @@
 import json
 import math
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from io import BytesIO
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from dumpdb.formats.dtypes import STRING
+from dumpdb.formats.dtypes import STRING, DType
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.protos import message_class, parse
 from dumpdb.formats.values import StoredTensor, check_string_count, describe, shape_of
@@ -24,8 +23,7 @@ _SUMMARY, _VALUE, _TENSOR = 5, 1, 8
 _SHAPE, _CONTENT, _STRINGS = 2, 4, 8
 
 
-@dataclass(frozen=True)
-class TensorEvent:
+class TensorEvent(NamedTuple):
     device: str  # Empty before TensorFlow 1.3.
     node_name: str
     output_slot: int
@@ -55,15 +53,30 @@ def read_small_event(content: bytes) -> TensorEvent:
     """The same as `read_event`. For a file laid out as TensorFlow does it, the library alone finds the elements."""
     with suppress(Damaged, ValueError):
         (value,) = parse("Event", content).summary.value
-        elements = value.tensor.tensor_content
-        trailer = message_class("SummaryValue")(metadata=value.metadata).ByteSize() if value.HasField("metadata") else 0
-        offset = len(content) - trailer - len(elements)
-        field = message_class("Tensor")(tensor_content=elements).SerializeToString()
-        if elements and content.endswith(field, 0, len(content) - trailer):
-            tensor = describe(value.tensor, offset, len(elements))
-            if tensor.dtype != STRING:
-                return TensorEvent(_device(value.metadata.plugin_data.content), *_watch(value.node_name), tensor)
+        proto = value.tensor
+        if elements := proto.tensor_content:
+            proto.ClearField("tensor_content")
+            header, dtype, shape = _elements_field(proto.SerializeToString(), len(elements))
+            trailer, device = _trailer(value.metadata.SerializeToString()) if value.HasField("metadata") else (0, "")
+            if dtype != STRING and content.endswith(header + elements, 0, len(content) - trailer):
+                tensor = StoredTensor(dtype, shape, True, len(content) - trailer - len(elements), len(elements))
+                return TensorEvent(device, *_watch(value.node_name), tensor)
     return read_event(BytesIO(content), len(content))
+
+
+@lru_cache(256)
+def _elements_field(rest_of_tensor: bytes, length: int) -> tuple[bytes, DType, tuple[int, ...]]:
+    """The bytes that come just before the elements, and what the elements are."""
+    tensor = describe(parse("Tensor", rest_of_tensor), 0, length)
+    header = message_class("Tensor")(tensor_content=bytes(length)).SerializeToString()[:-length]
+    return header, tensor.dtype, tensor.shape
+
+
+@lru_cache(256)
+def _trailer(metadata: bytes) -> tuple[int, str]:
+    """How many bytes come after the tensor, and the device that they name."""
+    value = message_class("SummaryValue")(metadata=parse("SummaryValue.Metadata", metadata))
+    return value.ByteSize(), _device(value.metadata.plugin_data.content)
 
 
 def locate(source: Source, path: str, file_offset: int, entry: int) -> StoredTensor:
@@ -108,7 +121,6 @@ def _watch(watch_key: str) -> tuple[str, int, str]:
     raise Damaged("is overwritten: its event names no watched tensor")
 
 
-@lru_cache(256)
 def _device(content: bytes) -> str:
     try:
         return str(json.loads(content).get("device", "")) if content else ""

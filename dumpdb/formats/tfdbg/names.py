@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import filterfalse
 from typing import NamedTuple
 
 METADATA_PREFIX = "_tfdbg_"
@@ -31,6 +32,12 @@ def base_name(path: str) -> str:
 def is_metadata(path: str) -> bool:
     name = base_name(path)
     return name in (FETCHES_FILE, FEED_KEYS_FILE) or bool(GRAPH_FILE.fullmatch(name) or CORE_FILE.fullmatch(name))
+
+
+def split_metadata(paths: list[str]) -> tuple[list[str], list[str]]:
+    """The other files, and the metadata files."""
+    found = [path for path in paths if METADATA_PREFIX in path[path.rfind("/") + 1 :] and is_metadata(path)]
+    return list(filterfalse(set(found).__contains__, paths)), found
 
 
 @lru_cache(100_000)
@@ -71,6 +78,7 @@ def is_resource_fork(path: str) -> bool:
     return base_name(path).startswith("._")
 
 
+@lru_cache(256)
 def device_of_directory(directory: str) -> str:
     """The name loses the difference between `:` and `_`, so this serves only where no event names the device."""
     fields = []

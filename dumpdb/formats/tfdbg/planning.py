@@ -1,65 +1,101 @@
 """Plans the reading of one run directory."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
-from dumpdb.formats.interface import Ask, Context, Part, Plan, Read, Rows
+from dumpdb.formats.interface import FEW_FILES, Ask, Context, Joint, Part, Plan, Read, Rows
 from dumpdb.formats.problems import Problem, unlisted, vanished
 from dumpdb.formats.tables import table
 from dumpdb.formats.tfdbg import names
-from dumpdb.formats.tfdbg.runs import has_nan_last, read_runs
-from dumpdb.formats.tfdbg.tensors import read_tensors
-from dumpdb.sources.base import Stamp
+from dumpdb.formats.tfdbg.runs import Listed, has_nan_last, read_runs_of_parts
+from dumpdb.formats.tfdbg.tensors import read_tensors, read_tensors_of_parts
+from dumpdb.sources.base import Listing, Source, Stamp, without_shadows
 
 BATCH_FILES = 4096
 _WALK_FILES = 4 * BATCH_FILES
 
 
+class _Survey(NamedTuple):
+    """A first look at a part, which sees all of a small one."""
+
+    listing: Listing
+    metadata: list[str]  # Taken out of the listing.
+    device_directories: bool
+    nan_last: bool
+    state: str | None  # None if more is to be listed.
+
+
 def plan(part: Part, context: Context) -> Plan:
     source = context.source
-    listing = part.own((yield Ask(partial(source.scan, ""))))
-    entries = listing.directories + [path for path, _ in listing.links]
-    device_directories = any(path.startswith(names.DEVICE_PREFIX) for path in entries)
-    nan_last = not device_directories and not any(map(names.CORE_FILE.fullmatch, listing.files))
-    if nan_last:
-        nan_last = yield Ask(partial(has_nan_last, source, list(filter(names.GRAPH_FILE.fullmatch, listing.files))))
-
+    listing, metadata, device_directories, nan_last, state = yield Joint(_surveys, (source, part))
     unseen = dict(context.indexed())
-    metadata: list[str] = []
     problems: list[Problem] = []
+    fresh: list[str] = []
     changed = context.revisit
     while True:
         problems += [unlisted(*failure) for failure in listing.failures]
         pending = context.links.directories(source, listing)
-        found = {
-            path
-            for path in listing.files
-            if names.METADATA_PREFIX in path.rpartition("/")[2] and names.is_metadata(path)
-        }
-        metadata += found
-        fresh = yield from _to_read([path for path in listing.files if path not in found], unseen, context)
-        for start in range(0, len(fresh), BATCH_FILES):
-            batch = fresh[start : start + BATCH_FILES]
-            changed = True
+        fresh += yield from _to_read(listing.files, unseen, context)
+        changed = changed or bool(fresh)
+        while len(fresh) >= BATCH_FILES or (len(fresh) > FEW_FILES and not pending):
+            batch, fresh = fresh[:BATCH_FILES], fresh[BATCH_FILES:]
             yield Read(partial(read_tensors, source, batch, context.statistics, nan_last), len(batch))
         if not pending:
             break
-        listing = yield Ask(partial(source.walk, pending, _WALK_FILES))
+        listing, more = yield Ask(partial(_walk, source, pending))
+        metadata = sorted(metadata + more)
 
-    metadata.sort()
-    stamps = yield Ask(partial(source.stamps, metadata))
-    state = xxhash.xxh3_64_hexdigest(ascii([metadata, stamps]).encode())
+    if fresh:
+        yield (yield Joint(read_tensors_of_parts, (source, fresh), (context.statistics, nan_last), len(fresh))).own()
+    if state is None:
+        state = yield Ask(partial(_state, source, metadata))
     if unseen:
         problems.append(vanished(unseen))
     if changed or problems or state != context.state:
         named = names.RUN_DIRECTORY.fullmatch(names.base_name(source.full_path("")))
-        time = int(named["time"]) if named else None
-        yield Read(partial(read_runs, source, metadata, time, device_directories), len(metadata))
-        yield Rows({"problems": table("problems", problems)})
-    return state
+        listed = Listed(source, metadata, int(named["time"]) if named else None, device_directories)
+        yield (yield Joint(read_runs_of_parts, listed, files=len(metadata))).own()
+        if problems:
+            yield Rows({"problems": table("problems", problems)})
+    return str(state)
+
+
+def _surveys(parts: Sequence[tuple[Source, Part]]) -> list[_Survey]:
+    return [_survey(*each) for each in parts]
+
+
+def _survey(source: Source, part: Part) -> _Survey:
+    listing = part.own(source.scan(""))
+    entries = listing.directories + [path for path, _ in listing.links]
+    device_directories = any(path.startswith(names.DEVICE_PREFIX) for path in entries)
+    nan_last = (
+        not device_directories
+        and not any(map(names.CORE_FILE.fullmatch, listing.files))
+        and has_nan_last(source, list(filter(names.GRAPH_FILE.fullmatch, listing.files)))
+    )
+    if listing.directories and not listing.links:  # Links are for the indexer to judge, nearest first.
+        directories, listing.directories = without_shadows(listing.directories), []
+        listing.extend(source.walk(directories, FEW_FILES))
+    metadata = _take_metadata(listing)
+    state = None if listing.directories or listing.links else _state(source, metadata)
+    return _Survey(listing, metadata, device_directories, nan_last, state)
+
+
+def _walk(source: Source, directories: list[str]) -> tuple[Listing, list[str]]:
+    listing = source.walk(directories, _WALK_FILES)
+    return listing, _take_metadata(listing)
+
+
+def _take_metadata(listing: Listing) -> list[str]:
+    listing.files, metadata = names.split_metadata(listing.files)
+    return sorted(metadata)
+
+
+def _state(source: Source, metadata: list[str]) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii([metadata, source.stamps(metadata)]).encode())
 
 
 def _to_read(

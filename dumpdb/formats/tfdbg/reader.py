@@ -1,11 +1,24 @@
-"""What the format offers to the indexer."""
+"""What the format offers to the indexer. Every ingest asks it to claim, so the rest is imported on first use."""
 
-from dumpdb.formats.interface import Format
+from collections.abc import Sequence
+
+from dumpdb.formats.interface import Context, Format, GivenGraph, Part, Plan
 from dumpdb.formats.tfdbg.discovery import claim, holds_rows, names_a_directory
 from dumpdb.formats.tfdbg.events import locate
-from dumpdb.formats.tfdbg.planning import plan
-from dumpdb.formats.tfdbg.runs import given_graph
+
+
+def _plan(part: Part, context: Context) -> Plan:
+    from dumpdb.formats.tfdbg.planning import plan
+
+    return plan(part, context)
+
+
+def _given_graph(given: bytes | Sequence[bytes], origin: str) -> GivenGraph:
+    from dumpdb.formats.tfdbg.runs import given_graph
+
+    return given_graph(given, origin)
+
 
 FORMAT = Format(
-    "tfdbg dumps", claim, plan, locate, holds_rows, names_a_directory=names_a_directory, read_given_graph=given_graph
+    "tfdbg dumps", claim, _plan, locate, holds_rows, names_a_directory=names_a_directory, read_given_graph=_given_graph
 )

@@ -1,26 +1,23 @@
 """Reads a run directory's metadata files: its runs, and the graph of each."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from dumpdb.errors import InputError
-from dumpdb.formats.interface import GivenGraph, Rows
+from dumpdb.formats.interface import GivenGraph, Rows, Share
 from dumpdb.formats.problems import Damaged, Problem, lost
-from dumpdb.formats.protos import Message, parse
-from dumpdb.formats.tables import Run, table
+from dumpdb.formats.protos import parse
+from dumpdb.formats.tables import NO_PROBLEMS, Run, table
 from dumpdb.formats.tfdbg import names
 from dumpdb.formats.tfdbg.graphs import Graph, combine, read_partition
+from dumpdb.formats.tfdbg.metadata import Reader, readers
 from dumpdb.formats.tfdbg.partitions import Partition
-from dumpdb.formats.wire import find_field
 from dumpdb.sources.base import Source
-
-MAX_GRAPH_BYTES = 2 << 30  # The most that protobuf can write.
-MAX_METADATA_BYTES = 64 << 20
-_READ_UNCHECKED_BYTES = 1 << 20  # A larger file has to begin like an event before it is read whole.
-_GRAPH, _LOG_MESSAGE = 4, 6
 
 
 @dataclass
@@ -39,19 +36,48 @@ class _Executor:
     steps: int = 0
 
 
+class Listed(NamedTuple):
+    """What listing a run directory tells."""
+
+    source: Source
+    paths: Sequence[str]
+    directory_time: int | None
+    device_directories: bool
+
+
 def read_runs(source: Source, paths: Sequence[str], directory_time: int | None, device_directories: bool) -> Rows:
+    return read_runs_of_parts([Listed(source, paths, directory_time, device_directories)])[0].own()
+
+
+def read_runs_of_parts(parts: Sequence[Listed]) -> list[Share]:
+    runs: list[Run] = []
+    shares = []
+    for part in parts:
+        own, tables = _read_part(*part)
+        shares.append(Share(Rows(tables, len(part.paths)), "runs", slice(len(runs), len(runs) + len(own))))
+        runs += own
+    whole = table("runs", runs)
+    for share in shares:
+        share.rows.tables["runs"] = whole
+    return shares
+
+
+def _read_part(
+    source: Source, paths: Sequence[str], directory_time: int | None, device_directories: bool
+) -> tuple[list[Run], dict[str, pa.Table]]:
+    """The runs, and the other tables."""
     problems: list[Problem] = []
-    runs = sorted(
-        (_core_run(source, path, problems) for path in paths if names.CORE_FILE.fullmatch(names.base_name(path))),
-        key=lambda run: (run.started, run.session_run_index or 0),
-    )
-    graph_files = sorted(
-        (_graph_file(source, path, problems) for path in paths if names.GRAPH_FILE.fullmatch(names.base_name(path))),
-        key=lambda file: (file.time, file.path),
-    )
-    fetches_info, feed_keys_info = (
-        _info(source, name, problems) if name in paths else None for name in (names.FETCHES_FILE, names.FEED_KEYS_FILE)
-    )
+    runs, graph_files, infos = [], [], {}
+    for path, read in readers(source, paths):
+        name = names.base_name(path)
+        if match := names.CORE_FILE.fullmatch(name):
+            runs.append(_core_run(path, match, read, problems))
+        elif match := names.GRAPH_FILE.fullmatch(name):
+            graph_files.append(_graph_file(path, int(match["time"]), read, problems))
+        elif path in (names.FETCHES_FILE, names.FEED_KEYS_FILE):
+            infos[path] = _info(path, read, problems)
+    runs.sort(key=lambda run: (run.started, run.session_run_index or 0))
+    graph_files.sort(key=lambda file: (file.time, file.path))
     if not runs:
         runs = [Run(directory_time, graph_expected=bool(paths) or device_directories)]
     graphs: dict[int, Graph] = {}
@@ -63,14 +89,14 @@ def read_runs(source: Source, paths: Sequence[str], directory_time: int | None, 
         runs[index] = runs[index]._replace(
             graph_id=graph.graph_id if graph else None,
             graph_files=[file.path for file in files if file.partition],
-            fetches_info=fetches_info,
-            feed_keys_info=feed_keys_info,
+            fetches_info=infos.get(names.FETCHES_FILE),
+            feed_keys_info=infos.get(names.FEED_KEYS_FILE),
         )
-    tables = {"runs": table("runs", runs), "problems": table("problems", problems)}
-    if graphs:
-        for name in ("nodes", "edges", "watches"):
-            tables[name] = pa.concat_tables(graph.tables[name] for graph in graphs.values())
-    return Rows(tables, len(paths))
+    tables = {"problems": table("problems", problems) if problems else NO_PROBLEMS}
+    for name in ("nodes", "edges", "watches") if graphs else ():
+        pieces = [graph.tables[name] for graph in graphs.values()]
+        tables[name] = pa.concat_tables(pieces) if len(pieces) > 1 else pieces[0]
+    return runs, tables
 
 
 def given_graph(given: bytes | Sequence[bytes], origin: str) -> GivenGraph:
@@ -98,27 +124,9 @@ def _partitions_of_run_metadata(serialized: bytes, origin: str) -> list[bytes]:
 def has_nan_last(source: Source, graph_paths: Sequence[str]) -> bool:
     """For a directory with no core metadata: whether 1.0 wrote it, going by an attribute that came with 1.1."""
     try:
-        return not any(b"mute_if_healthy" in read_metadata_event(source, path).graph_def for path in graph_paths)
+        return not any(b"mute_if_healthy" in read().graph for _, read in readers(source, graph_paths))
     except (Damaged, OSError):
         return True
-
-
-def read_metadata_event(source: Source, path: str) -> Message:
-    size = source.stamp(path).size
-    if size == 0:
-        raise Damaged("is empty", "empty_file")
-    is_graph = names.GRAPH_FILE.fullmatch(names.base_name(path))
-    number, most = (_GRAPH, MAX_GRAPH_BYTES) if is_graph else (_LOG_MESSAGE, MAX_METADATA_BYTES)
-    if size > most:
-        raise Damaged(f"is larger than {most >> 20} MiB, the limit for its kind", "over_limit")
-    with source.open(path) as file:
-        if size > _READ_UNCHECKED_BYTES:
-            found = find_field(file, 0, size, number)
-            if not found or size - found[2] > _READ_UNCHECKED_BYTES:
-                raise Damaged("is overwritten: its event does not fill it")
-            find_field(file, found[1], found[2], 1)  # Refuses a body of zeros.
-            file.seek(0)
-        return parse("Event", file.read(size))
 
 
 def _files_by_run(runs: Sequence[Run], files: Sequence[_GraphFile]) -> list[list[_GraphFile]]:
@@ -155,12 +163,10 @@ def _same_request(one: str | None, other: str | None) -> bool:
     return [sorted(names) for names in json.loads(one)] == [sorted(names) for names in json.loads(other)]
 
 
-def _core_run(source: Source, path: str, problems: list[Problem]) -> Run:
-    match = names.CORE_FILE.fullmatch(names.base_name(path))
-    assert match
+def _core_run(path: str, match: re.Match[str], read: Reader, problems: list[Problem]) -> Run:
     run = Run(int(match["time"]), session_run_index=int(match["index"] or 0))
     try:
-        return _with_core_metadata(run, read_metadata_event(source, path).log_message.message)
+        return _with_core_metadata(run, read().text)
     except (Damaged, OSError) as error:
         problems.append(lost(path, error, run.started))
         return run
@@ -191,12 +197,10 @@ def _with_core_metadata(run: Run, text: str) -> Run:
     )
 
 
-def _graph_file(source: Source, path: str, problems: list[Problem]) -> _GraphFile:
-    match = names.GRAPH_FILE.fullmatch(names.base_name(path))
-    assert match
-    time, directory = int(match["time"]), path.partition("/")[0]
+def _graph_file(path: str, time: int, read: Reader, problems: list[Problem]) -> _GraphFile:
+    directory = path.partition("/")[0]
     try:
-        serialized = read_metadata_event(source, path).graph_def
+        serialized = read().graph
         if not serialized:
             raise Damaged("is cut short or overwritten: it holds no graph", "torn_file")
         device = names.device_of_directory(directory) if directory.startswith(names.DEVICE_PREFIX) else ""
@@ -220,9 +224,9 @@ def _duplicates(path: str, partition: Partition) -> list[Problem]:
     ]
 
 
-def _info(source: Source, path: str, problems: list[Problem]) -> str | None:
+def _info(path: str, read: Reader, problems: list[Problem]) -> str | None:
     try:
-        return str(read_metadata_event(source, path).log_message.message)
+        return read().text
     except (Damaged, OSError) as error:
         problems.append(lost(path, error)._replace(severity="note"))  # Core metadata says the same.
         return None

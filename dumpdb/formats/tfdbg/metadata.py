@@ -1,0 +1,65 @@
+"""Reads the Event in a metadata file, which holds a graph or a text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from dumpdb.formats.problems import Damaged
+from dumpdb.formats.protos import parse
+from dumpdb.formats.tfdbg import names
+from dumpdb.formats.wire import find_field
+from dumpdb.sources.base import NOT_READ, Source
+
+MAX_GRAPH_BYTES = 2 << 30  # The most that protobuf can write.
+MAX_METADATA_BYTES = 64 << 20
+_READ_UNCHECKED_BYTES = 1 << 20  # A larger file has to begin like an event before it is read whole.
+_GRAPH, _LOG_MESSAGE = 4, 6
+
+
+class Content(NamedTuple):
+    graph: bytes
+    text: str
+
+
+Reader = Callable[[], Content]  # Raises Damaged or OSError.
+
+
+def readers(source: Source, paths: Sequence[str]) -> Iterator[tuple[str, Reader]]:
+    """Small files are fetched in bulk."""
+    for block in source.read_small(paths, _READ_UNCHECKED_BYTES):
+        for path, start, size in zip(block.paths, block.starts, block.sizes, strict=True):
+            if start == NOT_READ:
+                yield path, partial(_read, source, path)
+            else:
+                yield path, partial(_content, bytes(block.buffer[start : start + size]))
+
+
+def _content(serialized: bytes) -> Content:
+    if not serialized:
+        raise Damaged("is empty", "empty_file")
+    event = parse("Event", serialized)
+    return Content(event.graph_def, str(event.log_message.message))
+
+
+def _read(source: Source, path: str) -> Content:
+    size = source.stamp(path).size
+    is_graph = names.GRAPH_FILE.fullmatch(names.base_name(path))
+    number, most = (_GRAPH, MAX_GRAPH_BYTES) if is_graph else (_LOG_MESSAGE, MAX_METADATA_BYTES)
+    if size > most:
+        raise Damaged(f"is larger than {most >> 20} MiB, the limit for its kind", "over_limit")
+    with source.open(path) as file:
+        if size <= _READ_UNCHECKED_BYTES:
+            return _content(file.read(size))
+        found = find_field(file, 0, size, number)
+        if not found or size - found[2] > _READ_UNCHECKED_BYTES:
+            raise Damaged("is overwritten: its event does not fill it")
+        start, body, end = found
+        find_field(file, body, end, 1)  # Refuses a body of zeros.
+        file.seek(0)
+        if not is_graph:
+            return _content(file.read(size))
+        before = file.read(body)[:start]
+        graph = file.read(end - body)  # Parsing it out of the event would copy it twice.
+        if len(graph) < end - body:
+            raise Damaged("shrank while it was being read", "torn_file")
+        return Content(parse("Event", before + file.read(size - end)).graph_def or graph, "")

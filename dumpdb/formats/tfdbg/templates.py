@@ -1,0 +1,120 @@
+"""Remembers parsed tensor files. A tensor's dumps in other steps differ only in wall time and elements."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+from itertools import count, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dumpdb.caches import BoundedCache
+from dumpdb.formats.dtypes import STRING, DType
+from dumpdb.formats.tables import Layout
+from dumpdb.formats.tfdbg import names, summaries
+from dumpdb.formats.tfdbg.events import TensorEvent, read_small_event
+from dumpdb.formats.values import StoredTensor
+from dumpdb.sources.base import NOT_READ, Block
+
+_WALL_TIME_TAG, _WALL_TIME_BYTES = 0x09, 9
+_MOST_TEMPLATES = 100_000
+# `length` is 0 unless the file holds elements to measure.
+_FACTS = np.dtype(
+    [(name, np.int64) for name in ("layout_id", "initialized", "element_count", "dtype", "offset", "length")]
+)
+_pack_facts = struct.Struct(f"={_FACTS.itemsize // 8}q").pack
+
+
+class Template(NamedTuple):
+    facts: bytes  # Packed, so that a batch's are made columns in one step.
+    layout: Layout
+    tensor: StoredTensor
+    head: bytes = b""  # What lies between the wall time and the elements.
+    tail: bytes = b""
+
+    def without_elements(self) -> "Template":
+        return self._replace(tensor=replace(self.tensor, inline=b"")) if self.tensor.inline else self
+
+
+NONE = Template(  # Stands for a file that has no row.
+    _pack_facts(-1, 0, 0, 0, 0, 0), Layout("", "", 0, "", "", True, None, None, False), StoredTensor(STRING, (), False)
+)
+_known: BoundedCache[tuple[str, int], Template] = BoundedCache(_MOST_TEMPLATES)  # By path stem and file size.
+_dtype_numbers = count(1)
+
+
+def facts_of(templates: Sequence[Template]) -> NDArray[Any]:
+    return np.frombuffer(b"".join([template.facts for template in templates]), _FACTS)
+
+
+def recognise(stems: Sequence[str], block: Block) -> tuple[list[Template], list[int]]:
+    """The template of each file, and the indices of the files that need a look of their own instead."""
+    found = list(map(_known.get, zip(stems, block.sizes, strict=True), repeat(NONE)))
+    buffer = block.buffer
+    others = [
+        index
+        for index, ((_, layout, _, head, tail), start, size) in enumerate(
+            zip(found, block.starts, block.sizes, strict=True)
+        )
+        if not (
+            layout.has_values
+            and start != NOT_READ
+            and buffer[start] == _WALL_TIME_TAG
+            and buffer.startswith(head, start + _WALL_TIME_BYTES)
+            and buffer.endswith(tail, start, start + size)
+        )
+    ]
+    return found, others
+
+
+def of_content(stem: str, content: bytes) -> Template:
+    """Parses a file, unless one like it has been parsed."""
+    known = _known.get((stem, len(content)))
+    has_wall_time = bool(content) and content[0] == _WALL_TIME_TAG
+    if known and has_wall_time and content.startswith(known.head, _WALL_TIME_BYTES) and content.endswith(known.tail):
+        return known
+    event = read_small_event(content)
+    offset, length = event.tensor.offset, event.tensor.length
+    if not length or not has_wall_time:
+        return of_event(stem, event)
+    template = of_event(stem, event, content[_WALL_TIME_BYTES:offset], content[offset + length :])
+    _known[stem, len(content)] = template
+    return template
+
+
+def of_event(stem: str, event: TensorEvent, head: bytes = b"", tail: bytes = b"") -> Template:
+    tensor, is_summary = event.tensor, event.debug_op in summaries.SUMMARY_OPS
+    if is_summary:
+        summaries.check_summary(event.debug_op, tensor)
+    device = event.device
+    if not device and stem.startswith(names.DEVICE_PREFIX):
+        device = names.device_of_directory(stem.partition("/")[0])
+    layout = Layout(
+        device,
+        event.node_name,
+        event.output_slot,
+        event.debug_op,
+        stem,
+        True,
+        tensor.dtype.name,
+        tensor.shape,
+        not is_summary,
+    )
+    facts = _pack_facts(
+        layout.identity(), tensor.initialized, tensor.element_count, _number(tensor.dtype), tensor.offset, tensor.length
+    )
+    return Template(facts, layout, tensor, head, tail)
+
+
+@lru_cache(_MOST_TEMPLATES)
+def of_summarised(summary: Layout, dtype: str | None, shape: tuple[int, ...] | None) -> Template:
+    """For the tensor that a summary describes."""
+    layout = summary._replace(dtype=dtype, shape=shape)
+    return Template(_pack_facts(layout.identity(), 0, 0, 0, 0, 0), layout, NONE.tensor)
+
+
+@cache
+def _number(dtype: DType) -> int:
+    return next(_dtype_numbers)
