@@ -18,6 +18,7 @@ from dumpdb.formats.debugger_v2.cursor import Cursor, State, fingerprint, has_on
 from dumpdb.formats.debugger_v2.execution_log import Log, Logged, read_log
 from dumpdb.formats.debugger_v2.losses import losses
 from dumpdb.formats.debugger_v2.program import Definitions, Program, assemble, read_definitions, sets_of_one_run
+from dumpdb.formats.debugger_v2.stacks import Texts
 from dumpdb.formats.debugger_v2.step_graphs import Built, step_graphs
 from dumpdb.formats.debugger_v2.tensor_rows import ExecutionRows, SealedTraces, TraceRows
 from dumpdb.formats.debugger_v2.traces import Template, Traces, read_traces
@@ -59,7 +60,7 @@ class _Start:
     program: Program
     logged: Logged
     definitions: Definitions
-    texts: dict[str, list[str]] | None  # None if the source files are as stored.
+    texts: Texts | None  # None if the source files are as stored.
     fingerprints: dict[str, int]
     log_start: int = 0
     sealed_values: int = 0

@@ -14,7 +14,7 @@ from dumpdb.formats.debugger_v2.executions import Execution, executions_of
 from dumpdb.formats.debugger_v2.functions import Announcements, Functions
 from dumpdb.formats.debugger_v2.records import events, microseconds
 from dumpdb.formats.debugger_v2.sightings import Sightings
-from dumpdb.formats.debugger_v2.stacks import Code
+from dumpdb.formats.debugger_v2.stacks import Code, Texts
 from dumpdb.formats.problems import Problem
 from dumpdb.formats.protos import Message
 from dumpdb.sources.base import Source
@@ -77,15 +77,14 @@ def sets_of_one_run(source: Source, name: str, sizes: Mapping[str, int]) -> list
 
 def read_definitions(
     source: Source, name: str, lenders: Sequence[str], sizes: Mapping[str, int]
-) -> tuple[Definitions, dict[str, list[str]]]:
-    """With the lines of each source file."""
+) -> tuple[Definitions, Texts]:
     problems, of_lenders = list[Problem](), list[Problem]()
 
     def read(set_name: str, suffix: str) -> Iterator[Message | None]:
         path = f"{set_name}.{suffix}"
         return events(source, path, sizes.get(path, 0), problems if set_name == name else of_lenders)
 
-    code, announced, texts = Code(), Announcements(), dict[str, list[str]]()
+    code, announced, texts = Code(), Announcements(), Texts()
     for set_name in (*lenders, name):
         texts |= code.add(read(set_name, file_sets.SOURCE_FILES), read(set_name, file_sets.STACK_FRAMES))
         announced.add(read(set_name, file_sets.GRAPHS), code)

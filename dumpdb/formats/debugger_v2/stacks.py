@@ -3,7 +3,7 @@
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -14,6 +14,7 @@ from dumpdb.formats.protos import Message, parse
 from dumpdb.formats.tables import table
 
 Stack = tuple[int, ...]  # Frame numbers, outermost first.
+Texts = dict[str, Message]  # The lines of each source file, left in their message until they are needed.
 
 FRAMEWORK, LIBRARY, USER = range(3)
 _FRAMEWORK = re.compile(
@@ -42,14 +43,13 @@ class Code:
 
     def add(
         self, source_files: Iterable[Message | None], stack_frames: Iterable[Message | None]
-    ) -> dict[str, list[str]]:
-        """Returns the lines of each file."""
+    ) -> Texts:
         paths, texts = list[str](), {}
         countable = True  # A frame names its file by position, which damage makes unknown from there on.
         for event in source_files:
             countable = countable and event is not None
             if event is not None:
-                texts[event.source_file.file_path] = event.source_file.lines[:]
+                texts[event.source_file.file_path] = event.source_file.lines
                 paths += [event.source_file.file_path] * countable
         for event in filter(None, stack_frames):
             place = event.stack_frame_with_id.file_line_col
@@ -59,7 +59,7 @@ class Code:
             )
         return texts
 
-    def study(self, texts: Mapping[str, list[str]]) -> None:
+    def study(self, texts: Texts) -> None:
         self.ownerships = ownerships_of(texts)
         names = (variable_made_at(texts.get(path or "", ()), line) for path, line, _ in self.frames)
         self.variables = [(frame, name) for frame, name in enumerate(names) if name is not None]
@@ -91,13 +91,17 @@ class Code:
         names = dict(self.variables)
         return next((names[frame] for frame in stack if frame in names), "")
 
-    def tables(self, texts: Mapping[str, list[str]] | None) -> dict[str, pa.Table]:
+    def tables(self, texts: Texts | None) -> dict[str, pa.Table]:
         """Without `texts`, the files keep the lines that are stored."""
         frames = (
             (number, path, line or None, function or None) for number, (path, line, function) in enumerate(self.frames)
         )
-        files = ((path, ownership, texts[path] if texts else None) for path, ownership in self.ownerships.items())
-        return {"source_files": table("source_files", files), "frames": table("frames", frames)}
+        # One file at a time, since all the lines together take far more memory as strings.
+        files = [
+            table("source_files", [(path, ownership, texts[path][:] if texts else None)])
+            for path, ownership in self.ownerships.items()
+        ]
+        return {"source_files": pa.concat_tables([table("source_files", []), *files]), "frames": table("frames", frames)}
 
 
 def ownerships_of(paths: Collection[str]) -> dict[str, int]:
