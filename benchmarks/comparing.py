@@ -13,13 +13,16 @@ from dumpdb.formats.tfdbg.events import read_small_event
 def nudged_copy(root: Path, copy: Path) -> Path:
     """Copies a tfdbg dump of small files, and moves each finite float32 in it to a neighbouring value."""
     shutil.copytree(root, copy)
+    nudged = 0
     for path in copy.rglob("*_DebugIdentity_*"):
         content = bytearray(path.read_bytes())
         tensor = read_small_event(bytes(content)).tensor
         if tensor.dtype.name == "float32" and tensor.length:
             values = np.frombuffer(content, np.float32, tensor.element_count, tensor.offset)
-            values.view(np.uint32)[np.isfinite(values)] ^= 1
+            values.view(np.uint32)[finite := np.isfinite(values)] ^= 1
+            nudged += finite.any()
             path.write_bytes(content)
+    require(nudged, f"{root} holds no finite float32, so its copy would not differ and nothing would be loaded.")
     return copy
 
 
@@ -27,9 +30,6 @@ def time_diff(root: Path, scratch: Path, repeats: int) -> Measurement:
     """The whole process, on a dump and its nudged copy. `scratch` is a directory that does not exist yet."""
     copy, database = nudged_copy(root, scratch / f"{root.name}_nudged"), scratch / "dump.duckdb"
     dumpdb(database, "ingest", root, copy)
-    sides = "diff", root.name, copy.name, "--format", "jsonl"
-    exact = dumpdb(database, *sides, "--rtol", 0, "--atol", 0)
-    require(exact.output, f"The copy of {root} does not differ from it, so nothing would be loaded.")
-    timed = median([dumpdb(database, *sides, "--check") for _ in range(repeats)])
+    timed = median([dumpdb(database, "diff", root.name, copy.name, "--check") for _ in range(repeats)])
     shutil.rmtree(scratch)
     return timed

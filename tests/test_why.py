@@ -1,10 +1,13 @@
 """`why` on the corpus, whole and damaged. test_why_causes.py has the programs that were written to test it."""
 
 import json
+import math
 
 import pytest
 
-from tests.support import ingest, json_rows, unpacked
+import dumpdb
+from dumpdb.query import session
+from tests.support import causes_database, ingest, json_rows, unpacked
 
 pytestmark = pytest.mark.filterwarnings("ignore::dumpdb.DumpdbWarning")
 
@@ -31,6 +34,21 @@ def test_corpus(release, scenario, truth):
         assert found[0].occurrence == truth.get("first_bad_occurrence", 0)
     if truth.get("first_nan", origin) != origin:
         assert f"{found[0].nan_node}:0" == truth["first_nan"]
+
+
+def test_the_optimizer_changes_no_answer(monkeypatch):
+    answers = []
+    for rows in (0, math.inf):
+        monkeypatch.setattr(session, "_ROWS_WORTH_OPTIMIZING", rows)
+        found = dumpdb.open(causes_database()).why()
+        answers.append(([dict(row) for row in found], found.story, found.notes, found.gaps))
+    assert answers[0][0] and answers[0] == answers[1]
+
+
+def test_a_small_question_leaves_the_optimizer_on_for_others(dumps):
+    db = ingest(dumps / "placeholders")
+    assert db.why()
+    assert "EMPTY_RESULT" in db.sql("EXPLAIN (FORMAT json) FROM stored_tensors WHERE 1 = 2").fetchall()[0][1]
 
 
 def test_a_feed(dumps):

@@ -17,6 +17,7 @@ _COSTLY_OPTIMIZERS = (
     *("join_order", "build_side_probe_side", "statistics_propagation", "compressed_materialization", "common_subplan"),
     *("common_subexpressions", "projection_pullup", "projection_placement", "self_join_aggregate", "cte_filter_pusher"),
 )
+_ROWS_WORTH_OPTIMIZING = 1000
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,12 @@ class Session:
     def value(self, query: str, **parameters: Any) -> Any:
         """None if there are no rows."""
         return next(iter(self.column(query, **parameters)), None)
+
+    def optimize_only_if_large(self) -> None:
+        """From now on. On few rows, DuckDB's optimizer takes longer than any plan does."""
+        rows = self.value("SELECT (SELECT count(*) FROM stored_tensors) + (SELECT count(*) FROM stored_nodes)")
+        if rows < _ROWS_WORTH_OPTIMIZING:
+            self.connection.execute("PRAGMA disable_optimizer")
 
     @contextmanager
     def as_written(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ __all__ = ["Explanation", "why"]
 
 
 def why(session: Session, tensor: str | None, scope: Scope) -> Explanation:
+    session.optimize_only_if_large()
     session.check(scope)
     if tensor is not None:
         latest = lookup.tensor_dumps(session, tensor, scope)[-1]
