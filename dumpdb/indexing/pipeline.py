@@ -16,6 +16,7 @@ from dumpdb.errors import InputError, StoreError, warn
 from dumpdb.formats import all_formats, format_named
 from dumpdb.formats.interface import Context, GivenGraph, Part, Rows
 from dumpdb.formats.problems import vanished
+from dumpdb.formats.tables import SCHEMAS
 from dumpdb.indexing.cluster import chosen_workers
 from dumpdb.indexing.discovery import Discovery, discover
 from dumpdb.indexing.executors import Workers
@@ -68,8 +69,9 @@ def writing(store: Store) -> Iterator[duckdb.DuckDBPyConnection]:
     try:
         with store.writing() as connection:
             yield connection
-    except RuntimeError as error:
-        if str(error) == "Query interrupted":  # DuckDB's form of Ctrl-C during a query.
+    except (RuntimeError, duckdb.InvalidInputException) as error:
+        # DuckDB's forms of Ctrl-C: during a query, and while Python hands it rows.
+        if str(error) == "Query interrupted" or "KeyboardInterrupt" in str(error):
             raise KeyboardInterrupt from None
         raise
     except duckdb.OutOfMemoryException as error:
@@ -119,7 +121,7 @@ def index_dump(
     indexed = Indexed(connection, name, discovery)
     parts, gone = indexed.parts_to_read(discovery.parts if only is None else only), indexed.gone
     before = _totals(connection, name)[1]
-    writer, progress = Writer(connection, name, location), Progress(len(parts), options.on_progress)
+    writer, progress = Writer(connection, name, location, SCHEMAS), Progress(len(parts), options.on_progress)
     problems = discovery.problems
     if graph:
         writer.give_graph(graph.graph_id, graph.tables)

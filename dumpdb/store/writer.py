@@ -1,18 +1,22 @@
 """Writes one dump's rows. Each commit adds whole parts, so the database is consistent whenever an ingest ends."""
 
-from collections import defaultdict
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import duckdb
-import numpy as np
 import pyarrow as pa
 
+from dumpdb.store.optimizers import as_written
+from dumpdb.store.placing import ADDED_COLUMNS, Stretches
 from dumpdb.store.scripts import script
+from dumpdb.store.staging import Staging, Stream, integers
 
-_STAGE_ROWS = 60_000  # Held as Arrow before they go to DuckDB, which can spill them.
 _COMMIT_ROWS = 400_000
 _GRAPH_TABLES = {"nodes": "stored_nodes", "edges": "edges", "watches": "watches"}
+_CODE_TABLES = ("source_files", "frames", "stacks")
 UNFINISHED = ("", "loss", "unfinished_ingest", "The ingest has not finished, so runs may be missing. Run it again.")
 
 
@@ -22,35 +26,31 @@ class KnownPart(NamedTuple):
     has_problems: bool
 
 
-class _Stream:
-    """Hands DuckDB a table by the Arrow C interface alone. Given a pyarrow object it would import pyarrow.dataset."""
-
-    def __init__(self, table: pa.Table) -> None:
-        self._table = table
-
-    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return self._table.__arrow_c_stream__(requested_schema)
-
-
 class Writer:
-    def __init__(self, connection: duckdb.DuckDBPyConnection, dump: str, root: str) -> None:
-        self._connection, self._dump, self._root = connection, dump, root
-        self._waiting: defaultdict[str, list[pa.Table]] = defaultdict(list)
-        self._waiting_rows = self._uncommitted_rows = 0
+    def __init__(
+        self, connection: duckdb.DuckDBPyConnection, dump: str, root: str, schemas: Mapping[str, pa.Schema]
+    ) -> None:
+        """`schemas` are those of the tables that will be added."""
+        self._connection, self._dump, self._root, self._schemas = connection, dump, root, schemas
+        self._uncommitted_rows = 0
         self._layouts: set[int] = set()
-        self._graphs: defaultdict[str, set[int]] = defaultdict(set)
         self._changed: set[int] = set()
         self._finished: list[tuple[int, str, str, str, str, str]] = []
         self._given_graph_id: int | None = None
-        self._has_code = False
         # An ingest that was stopped may have left graphs that no run has.
-        self._may_orphan_graphs = bool(
-            connection.execute("FROM stored_problems WHERE dump = ? AND kind = ?", [dump, UNFINISHED[2]]).fetchall()
-        )
-        self._parts = self._known_parts()
-        (self._last_part_id,) = connection.execute("SELECT coalesce(max(part_id), 0) FROM stored_parts").fetchall()[0]
+        ((self._last_part_id, self._may_orphan_graphs, graphs, memory, spill_directory),) = connection.execute(
+            """
+            SELECT (SELECT coalesce(max(part_id), 0) FROM stored_parts),
+                EXISTS (FROM stored_problems WHERE dump = ? AND kind = ?),
+                (SELECT list(graph_id) FROM (SELECT graph_id FROM stored_nodes GROUP BY ALL)),
+                parse_formatted_bytes(current_setting('memory_limit')), current_setting('temp_directory')
+            """,
+            [dump, UNFINISHED[2]],
+        ).fetchall()
+        self._graphs = {name: set(graphs or ()) for name in _GRAPH_TABLES}
+        self._staging = Staging(memory // 2, os.path.dirname(os.path.abspath(spill_directory)))
+        self._parts = self._known_parts() if self._last_part_id else {}
         self._first_new_part_id = self._last_part_id + 1
-        connection.execute(script("ingest/staging"))
 
     def part(self, format_name: str, directory: str, name: str) -> KnownPart:
         if (format_name, directory, name) not in self._parts:
@@ -76,30 +76,25 @@ class Writer:
     def give_graph(self, graph_id: int, tables: Mapping[str, pa.Table]) -> None:
         """Sets the graph of the runs that hold none."""
         self._given_graph_id = graph_id
-        self._add_graphs(tables)
+        for name in _GRAPH_TABLES.keys() & tables.keys():
+            self._add_graphs(name, tables[name])
 
     def add(self, part_id: int, tables: Mapping[str, pa.Table]) -> None:
         self._changed.add(part_id)
-        self._has_code |= "frames" in tables
-        is_first_graph = "nodes" in tables and not self._graphs
-        self._add_graphs(tables)
         for name, table in tables.items():
-            if name == "layouts":
-                layouts = _integers(table["layout_id"])
-                if not self._layouts.issuperset(layouts):
-                    self._layouts.update(layouts)
-                    self._hold(name, table)
-            elif name not in _GRAPH_TABLES and table.num_rows:
-                ids = pa.py_buffer(np.full(table.num_rows, part_id, np.int32))
-                self._hold(
-                    name, table.append_column("part_id", pa.Array.from_buffers(pa.int32(), len(table), [None, ids]))
-                )
-        # A first large graph is staged at once, while the workers still have files to read.
-        if self._waiting_rows >= _STAGE_ROWS or (self._waiting_rows > 1000 and is_first_graph):
-            self._stage()
+            if not table.num_rows:
+                continue
+            if name in _GRAPH_TABLES:
+                self._add_graphs(name, table)
+            elif name != "layouts":
+                self._stage(name, table, part_id)
+            elif not self._layouts.issuperset(layouts := integers(table["layout_id"]).tolist()):
+                self._layouts.update(layouts)
+                self._stage(name, table)
 
     def finish_part(self, part_id: int, format_name: str, directory: str, name: str, state: str) -> None:
         if part_id in self._changed:
+            self._staging.finish(part_id)
             self._finished.append((part_id, self._dump, format_name, directory, name, state))
             if self._uncommitted_rows >= _COMMIT_ROWS:
                 self._commit([UNFINISHED], last=False)
@@ -119,57 +114,83 @@ class Writer:
         ).fetchall()
         return {row[:3]: KnownPart(*row[3:]) for row in rows}
 
-    def _add_graphs(self, tables: Mapping[str, pa.Table]) -> None:
-        for name in _GRAPH_TABLES:
-            if name in tables:
-                for batch in tables[name].to_batches():  # A reader never puts two graphs in one batch.
-                    if batch.num_rows and (graph_id := batch["graph_id"][0].as_py()) not in self._graphs[name]:
-                        self._graphs[name].add(graph_id)
-                        self._hold(name, pa.Table.from_batches([batch]))
+    def _add_graphs(self, name: str, table: pa.Table) -> None:
+        for batch in table.to_batches():  # A reader never puts two graphs in one batch.
+            if batch.num_rows and (graph_id := batch["graph_id"][0].as_py()) not in self._graphs[name]:
+                self._graphs[name].add(graph_id)
+                self._stage(name, pa.Table.from_batches([batch]))
 
-    def _hold(self, name: str, table: pa.Table) -> None:
-        self._waiting[name].append(table)
-        self._waiting_rows += table.num_rows
+    def _stage(self, name: str, table: pa.Table, part_id: int | None = None) -> None:
+        self._staging.add(name, table, part_id)
         self._uncommitted_rows += table.num_rows
 
-    def _stage(self) -> None:
-        for name, tables in self._waiting.items():
-            self._connection.register("incoming", _Stream(pa.concat_tables(tables)))
-            self._connection.execute(f"INSERT INTO staged_{name} BY NAME FROM incoming")
-            self._connection.unregister("incoming")
-        self._waiting.clear()
-        self._waiting_rows = 0
-
     def _commit(self, dump_problems: Iterable[Sequence[str]], last: bool) -> None:
-        self._stage()
         execute = self._connection.execute
         self._connection.begin()
         self._record_dump(dump_problems)
+        for name, stored in _GRAPH_TABLES.items():
+            if self._staging.has(name):
+                self._show(name)
+                execute(f"INSERT INTO {stored} BY NAME FROM staged_{name}")
         if self._finished:
-            execute(f"INSERT INTO settling SELECT {', '.join(['unnest(?)'] * 6)}", _columns(self._finished))
-            for name, stored in _GRAPH_TABLES.items():
-                execute(f"INSERT INTO {stored} FROM staged_{name} ANTI JOIN {stored} USING (graph_id)")
-            execute(script("ingest/1_runs"))
-            if any(part_id < self._first_new_part_id for part_id, *_ in self._finished):
-                self._may_orphan_graphs = True
-                execute(script("ingest/2_reopen"))
-            execute(script("ingest/3_place"))
-            execute(script("ingest/4_problems"))
-            if self._has_code:
-                execute(script("ingest/code"))
-            if execute(script("ingest/unplaced")).fetchall():
-                execute("INSERT INTO node_places FROM places_of('unplaced_graphs')")
+            with as_written(self._connection):
+                self._settle()
         if last and (self._may_orphan_graphs or self._given_graph_id is not None):
             execute(script("ingest/prune"))
         if last and (self._changed or self._may_orphan_graphs):
             execute("CREATE OR REPLACE TEMP TABLE stepped AS SELECT ? AS dump", [self._dump])
             execute(script("ingest/steps"))
         self._connection.commit()
-        if not last:
-            execute(script("ingest/5_clear"))
+        self._staging.clear_ready()
         self._finished.clear()
         self._layouts.clear()
         self._uncommitted_rows = 0
+
+    def _settle(self) -> None:
+        """Stores the parts that are finished."""
+        execute = self._connection.execute
+        execute(
+            """
+            CREATE OR REPLACE TEMP TABLE settling (part_id, dump, format, directory, part_name, state) AS
+            SELECT unnest(?), unnest(?), unnest(?), unnest(?), unnest(?), unnest(?)
+            """,
+            _columns(self._finished),
+        )
+        self._show("runs", "layouts")
+        execute(script("ingest/1_runs"))
+        if any(part_id < self._first_new_part_id for part_id, *_ in self._finished):
+            self._reopen()
+        stretches = Stretches(execute(script("ingest/3_number")).fetchall())
+        schema = pa.schema([*self._schema("tensors"), *ADDED_COLUMNS])
+        self._connection.register("placed", Stream(schema, lambda: stretches.placed(self._staging.tables("tensors"))))
+        execute(script("ingest/4_place"))
+        if self._staging.has("problems"):
+            self._show("problems")
+            execute(script("ingest/5_problems"))
+        if any(map(self._staging.has, _CODE_TABLES)):
+            self._show(*_CODE_TABLES)
+            execute(script("ingest/code"))
+        (needed,) = execute(script("ingest/to_do")).fetchall()
+        for name in compress(("check_order", "check_nodes", "check_runs", "places"), needed):
+            execute(script(f"ingest/{name}"))
+        execute(script("ingest/signs"))
+
+    def _reopen(self) -> None:
+        self._may_orphan_graphs = True
+        self._show("tensors", "withdrawn")
+        self._connection.execute(script("ingest/2_reopen"))
+        schema = self._schema("tensors")
+        for batch in self._connection.execute("FROM returned_tensors").to_arrow_reader(_COMMIT_ROWS // 4 + 1):
+            self._staging.add("tensors", pa.table([batch[name] for name in schema.names], schema=schema))
+
+    def _show(self, *names: str) -> None:
+        """Makes the staged rows that are ready a view `staged_NAME`."""
+        for name in names:
+            self._connection.register(f"staged_{name}", Stream(self._schema(name), partial(self._staging.tables, name)))
+
+    def _schema(self, name: str) -> pa.Schema:
+        is_shared = name == "layouts" or name in _GRAPH_TABLES
+        return self._schemas[name] if is_shared else self._schemas[name].append(pa.field("part_id", pa.int32()))
 
     def _record_dump(self, problems: Iterable[Sequence[str]]) -> None:
         execute = self._connection.execute
@@ -193,7 +214,3 @@ class Writer:
 
 def _columns(rows: Iterable[Sequence[object]]) -> list[list[object]]:
     return [list(column) for column in zip(*rows, strict=True)]
-
-
-def _integers(column: pa.ChunkedArray) -> list[int]:
-    return [number for chunk in column.chunks for number in np.from_dlpack(chunk).tolist()]

@@ -25,7 +25,7 @@ UNION  -- Whether a tensor counts as missing depends on which files are damaged.
 SELECT run_id FROM stored_problems SEMI JOIN earlier USING (run_id) WHERE NOT from_check OR kind = 'missing_tensor'
     OR kind IN (SELECT kind FROM problem_kinds WHERE lost = 'nothing');
 
-INSERT INTO staged_tensors BY NAME
+CREATE OR REPLACE TEMP TABLE returned_tensors AS
 SELECT r.part_id, s.layout_id, t.* EXCLUDE (run_id, series_id, occurrence)
 FROM stored_tensors t
 JOIN stored_runs r USING (run_id)

@@ -11,10 +11,6 @@ WHERE part_id IN (SELECT part_id FROM settling) AND NOT EXISTS (
     FROM staged_stacks kept WHERE kept.node_name IS NULL AND kept.part_id = s.part_id AND kept.graph_id = s.graph_id
 );
 
-INSERT INTO stored_source_files FROM staged_source_files SEMI JOIN settling USING (part_id) WHERE lines IS NOT NULL;
-INSERT INTO stored_frames FROM staged_frames SEMI JOIN settling USING (part_id);
-INSERT INTO stored_stacks FROM staged_stacks SEMI JOIN settling USING (part_id) WHERE node_name IS NOT NULL;
-
-DELETE FROM staged_source_files WHERE part_id IN (SELECT part_id FROM settling);
-DELETE FROM staged_frames WHERE part_id IN (SELECT part_id FROM settling);
-DELETE FROM staged_stacks WHERE part_id IN (SELECT part_id FROM settling);
+INSERT INTO stored_source_files BY NAME FROM staged_source_files WHERE lines IS NOT NULL;
+INSERT INTO stored_frames BY NAME FROM staged_frames;
+INSERT INTO stored_stacks BY NAME FROM staged_stacks WHERE node_name IS NOT NULL;

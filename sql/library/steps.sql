@@ -1,15 +1,10 @@
--- Where each run stands in its training. An ingest works this out once, since it takes a pass over the tensors.
+-- Where each run stands in its training. An ingest works this out, since it takes a pass over the tensors.
 
--- Internal: the rows of run_steps for some dumps.
---   dumps_table: the name of a table with the column dump
-CREATE OR REPLACE MACRO steps_of(dumps_table) AS TABLE
+-- Internal: the rows of run_signs for some runs.
+--   runs_table: the name of a table with the columns run_id and graph_id
+CREATE OR REPLACE MACRO signs_of(runs_table) AS TABLE
 WITH
--- A part with a name is all that one process wrote. Parts without one are runs, which a process puts side by side.
-given AS MATERIALIZED (
-    SELECT r.run_id, r.dump, r.run, r.graph_id,
-        if(p.part_name = '', regexp_extract(p.directory, '(?s)^.*/'), p.directory || '/' || p.part_name) AS process
-    FROM stored_runs r JOIN stored_parts p USING (part_id) WHERE r.dump IN (SELECT dump FROM query_table(dumps_table))
-),
+given AS MATERIALIZED (SELECT run_id, graph_id FROM query_table(runs_table)),
 -- 2 for an op of a gradient, 1 for one that changes a variable by some amount.
 signs AS MATERIALIZED (
     SELECT graph_id, device, node_name, 2 AS sign FROM node_places SEMI JOIN given USING (graph_id) WHERE phase = 'backward'
@@ -27,6 +22,35 @@ gradient_series AS MATERIALIZED (
     SELECT s.series_id, s.graph_id FROM stored_series s JOIN stored_layouts l USING (layout_id)
     SEMI JOIN readers g ON g.graph_id = s.graph_id AND g.device = s.device AND g.node_name = l.node_name
     WHERE s.graph_id NOT IN (SELECT graph_id FROM watches WHERE mute_if_healthy)
+)
+SELECT run_id, began, ended, coalesce(sign, 0), has_gradient
+FROM given LEFT JOIN (SELECT graph_id, max(sign) AS sign FROM signs GROUP BY ALL) USING (graph_id)
+LEFT JOIN (
+    SELECT run_id, min(timestamp) AS began, max(timestamp) AS ended,
+        bool_or(series_id IN (SELECT series_id FROM gradient_series)) AS has_gradient
+    FROM stored_tensors SEMI JOIN given USING (run_id) GROUP BY run_id
+) USING (run_id);
+
+-- Internal: one row per run, with what its graph and tensors alone tell of whether it trains.
+CREATE OR REPLACE TABLE run_signs (
+    run_id INTEGER NOT NULL,
+    began BIGINT,  -- The timestamp of the run's first tensor.
+    ended BIGINT,  -- The timestamp of the run's last tensor.
+    graph_sign INTEGER NOT NULL,  -- 2 if the run's graph has a gradient, 1 if it changes a variable by some amount, else 0.
+    has_gradient BOOLEAN  -- Whether the run dumped a gradient that reads the forward pass; NULL if it dumped nothing.
+);
+
+INSERT INTO run_signs FROM signs_of('stored_runs');
+
+-- Internal: the rows of run_steps for some dumps.
+--   dumps_table: the name of a table with the column dump
+CREATE OR REPLACE MACRO steps_of(dumps_table) AS TABLE
+WITH
+-- A part with a name is all that one process wrote. Parts without one are runs, which a process puts side by side.
+given AS MATERIALIZED (
+    SELECT r.run_id, r.dump, r.run, r.graph_id,
+        if(p.part_name = '', regexp_extract(p.directory, '(?s)^.*/'), p.directory || '/' || p.part_name) AS process
+    FROM stored_runs r JOIN stored_parts p USING (part_id) WHERE r.dump IN (SELECT dump FROM query_table(dumps_table))
 ),
 -- A graph may hold more than a run needs. Where a dump records gradients, the run must have some or be cut short.
 judged AS MATERIALIZED (
@@ -38,13 +62,8 @@ judged AS MATERIALIZED (
                 SELECT run_id FROM stored_problems LEFT JOIN problem_kinds USING (kind)
                 WHERE run_id IS NOT NULL AND (severity = 'loss' OR lost = 'sight')
             ) THEN 0
-        ELSE coalesce(sign, 0) END AS sign
-    FROM given LEFT JOIN (SELECT graph_id, max(sign) AS sign FROM signs GROUP BY ALL) USING (graph_id)
-    LEFT JOIN (
-        SELECT run_id, min(timestamp) AS began, max(timestamp) AS ended,
-            bool_or(series_id IN (SELECT series_id FROM gradient_series)) AS has_gradient
-        FROM stored_tensors SEMI JOIN given USING (run_id) GROUP BY run_id
-    ) USING (run_id)
+        ELSE graph_sign END AS sign
+    FROM given JOIN run_signs USING (run_id)
 ),
 processes AS MATERIALIZED (
     SELECT dump, process, min(began) AS began, max(ended) AS ended, max(sign) AS sign,

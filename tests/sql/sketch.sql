@@ -85,4 +85,5 @@ SELECT run_id, series_id, row_number() OVER (PARTITION BY run_id, series_id ORDE
 FROM (SELECT *, [x FOR x IN elements IF isfinite(x)] AS finite FROM sketch_tensors);
 
 INSERT INTO node_places FROM places_of('stored_runs');
+INSERT INTO run_signs FROM signs_of('stored_runs');
 INSERT INTO run_steps FROM steps_of('stored_dumps');

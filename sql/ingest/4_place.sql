@@ -1,0 +1,84 @@
+-- Gives each tensor of `placed` its place in its run's graph and its occurrence, and stores it. The tensors stream
+-- through once for each question, and are never held. Joins run as written: the smaller side is on the right.
+
+INSERT INTO stored_layouts
+SELECT DISTINCT ON (layout_id) * FROM staged_layouts ANTI JOIN stored_layouts USING (layout_id);
+
+-- Files from before TensorFlow 1.3 name no device, so the graph must, and can if only one device has the node.
+INSERT INTO stored_series
+WITH unseen AS (
+    SELECT layout_id, graph_id FROM placed JOIN new_runs USING (run_id)
+    EXCEPT SELECT layout_id, graph_id FROM stored_series
+)
+SELECT
+    (SELECT coalesce(max(series_id), 0) FROM stored_series) + row_number() OVER (),
+    u.layout_id, u.graph_id,
+    if(count(n.device) = 1, any_value(n.device), any_value(l.device)),
+    if(min(n.op_type) = max(n.op_type), min(n.op_type), NULL)
+FROM stored_nodes n RIGHT JOIN (stored_layouts l JOIN unseen u USING (layout_id))
+    ON n.graph_id = u.graph_id AND n.node_name = l.node_name AND l.device IN (n.device, '')
+GROUP BY u.layout_id, u.graph_id;
+
+CREATE OR REPLACE TEMP TABLE new_series AS
+SELECT
+    s.*, l.node_name, l.output_slot, l.debug_op, l.stamped,
+    w.lower_bound, w.upper_bound, w.mute_if_healthy,
+    dense_rank() OVER (ORDER BY s.device, l.node_name, l.output_slot, l.debug_op)::INTEGER AS key_id
+FROM watches w RIGHT JOIN (
+    stored_layouts l JOIN (
+        FROM stored_series s SEMI JOIN new_runs r ON r.graph_id IS NOT DISTINCT FROM s.graph_id
+    ) s USING (layout_id)
+) ON w.graph_id = s.graph_id AND w.device = s.device AND w.node_name = l.node_name
+    AND w.output_slot = l.output_slot AND w.debug_op = l.debug_op;
+
+CREATE OR REPLACE TEMP VIEW keyed AS
+SELECT t.* EXCLUDE (part_id, layout_id), s.series_id, s.key_id, s.lower_bound, s.upper_bound
+FROM placed t JOIN (SELECT run_id, coalesce(graph_id, -1) AS graph_id FROM new_runs) r USING (run_id)
+JOIN new_series s ON s.layout_id = t.layout_id AND coalesce(s.graph_id, -1) = r.graph_id;
+
+-- A bit for each key shows where keys repeat, with a 64th of the groups that counting them would take.
+CREATE OR REPLACE TEMP TABLE tallies AS
+SELECT run_id, key_id >> 6 AS block, min(timestamp) AS t0, count(*) AS tensor_count,
+    count(*) FILTER (NOT measured) AS unmeasured_count,
+    count(*) > bit_count(bit_or(1::UBIGINT << (key_id & 63)::UBIGINT)) AS has_repeats
+FROM keyed GROUP BY ALL;
+
+-- A summary counts finite values beyond its bounds as infinite. Its minimum and maximum tell whether there were any.
+INSERT INTO stored_tensors BY NAME
+WITH
+repeated AS (  -- Outside loops every occurrence is 0.
+    SELECT staged_id,
+        row_number() OVER (PARTITION BY k.run_id, key_id ORDER BY timestamp, collision, file_offset) - 1 AS occurrence
+    FROM keyed k JOIN (FROM tallies WHERE has_repeats) t ON t.run_id = k.run_id AND t.block = k.key_id >> 6
+    QUALIFY occurrence > 0
+),
+corrected AS (
+    SELECT * EXCLUDE (staged_id, key_id, lower_bound, upper_bound) REPLACE (
+        coalesce(occurrence, 0) AS occurrence,
+        if(min <= lower_bound, NULL, neg_inf_count) AS neg_inf_count,
+        if(max >= upper_bound, NULL, pos_inf_count) AS pos_inf_count,
+        if(lower_bound >= 0 AND min <= 0 OR upper_bound <= 0 AND max >= 0, NULL, zero_count) AS zero_count,
+        if(min <= lower_bound OR max >= upper_bound, NULL, l2_norm) AS l2_norm
+    )
+    FROM keyed LEFT JOIN repeated USING (staged_id)
+)
+SELECT * REPLACE (coalesce(has_inf_or_nan, nan_count > 0 OR pos_inf_count > 0 OR neg_inf_count > 0) AS has_inf_or_nan)
+FROM corrected;
+
+INSERT INTO stored_runs BY NAME
+SELECT r.*, t.t0, coalesce(t.tensor_count, 0) AS tensor_count, coalesce(t.unmeasured_count, 0) AS unmeasured_count
+FROM new_runs r
+LEFT JOIN (
+    SELECT run_id, min(t0) AS t0, sum(tensor_count) AS tensor_count, sum(unmeasured_count) AS unmeasured_count
+    FROM tallies GROUP BY run_id
+) t USING (run_id);
+
+UPDATE stored_runs SET run = numbered.run
+FROM (
+    SELECT run_id, row_number() OVER (
+        ORDER BY coalesce(r.started, r.t0), r.session_run_index, p.directory, p.part_name, r.since
+    ) - 1 AS run
+    FROM stored_runs r JOIN stored_parts p USING (part_id)
+    WHERE r.dump IN (SELECT dump FROM settling)
+) numbered
+WHERE stored_runs.run_id = numbered.run_id AND stored_runs.run IS DISTINCT FROM numbered.run;
