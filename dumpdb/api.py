@@ -54,12 +54,11 @@ def ingest(
     A root may be an s3://, gs:// or hdfs:// URL. The reading is done by `executor`, which is a
     concurrent.futures.Executor or a Dask Client, or by the Dask cluster at the address `scheduler`.
     """
+    from dumpdb.indexing.pipeline import Options, index
+
     roots = list_of_roots(root, more_roots)
     store = MemoryStore() if database is None else FileStore(database)
-    with store.preparing():
-        from dumpdb.indexing.pipeline import Options, index
-
-        db = Database(store, index(store, roots, Options(name, graphs, stats, jobs, executor, on_progress, scheduler)))
+    db = Database(store, index(store, roots, Options(name, graphs, stats, jobs, executor, on_progress, scheduler)))
     report_problems(db, db.ingested)
     if strict:
         require_whole(db.ingested)

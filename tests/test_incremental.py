@@ -7,6 +7,7 @@ import pytest
 
 from dumpdb.formats.tfdbg import planning, tensors
 from dumpdb.store import writer
+from dumpdb.store.staging import Staging
 from tests.support import PUBLIC_TABLES, contents, ingest, rows
 
 TABLES = PUBLIC_TABLES[1:]
@@ -89,6 +90,6 @@ def test_batches_commits_and_streaming_do_not_show(dumps, monkeypatch, scenario)
     monkeypatch.setattr(planning, "_WALK_FILES", 2)
     monkeypatch.setattr(planning, "FEW_FILES", 1)
     monkeypatch.setattr(tensors, "SMALL_FILE_BYTES", 0)
-    monkeypatch.setattr(writer, "_STAGE_ROWS", 5)
     monkeypatch.setattr(writer, "_COMMIT_ROWS", 20)
+    monkeypatch.setattr(writer, "Staging", lambda _, directory: Staging(20_000, directory))  # So that rows spill.
     assert contents(ingest(dumps / scenario, jobs=3), TABLES) == expected

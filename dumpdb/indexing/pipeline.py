@@ -120,8 +120,8 @@ def index_dump(
         )
     indexed = Indexed(connection, name, discovery)
     parts, gone = indexed.parts_to_read(discovery.parts if only is None else only), indexed.gone
-    before = _totals(connection, name)[1]
     writer, progress = Writer(connection, name, location, SCHEMAS), Progress(len(parts), options.on_progress)
+    before = 0 if writer.is_new else _totals(connection, name)[1]
     problems = discovery.problems
     if graph:
         writer.give_graph(graph.graph_id, graph.tables)

@@ -13,10 +13,6 @@ from dumpdb.query.rows import Answer, Row, rows_of
 from dumpdb.store import memory
 from dumpdb.store.file import Store, first_line
 
-_COSTLY_OPTIMIZERS = (
-    *("join_order", "build_side_probe_side", "statistics_propagation", "compressed_materialization", "common_subplan"),
-    *("common_subexpressions", "projection_pullup", "projection_placement", "self_join_aggregate", "cte_filter_pusher"),
-)
 _ROWS_WORTH_OPTIMIZING = 1000
 
 
@@ -64,19 +60,6 @@ class Session:
         rows = self.value("SELECT (SELECT count(*) FROM stored_tensors) + (SELECT count(*) FROM stored_nodes)")
         if rows < _ROWS_WORTH_OPTIMIZING:
             self.connection.execute("PRAGMA disable_optimizer")
-
-    @contextmanager
-    def as_written(self) -> Iterator[None]:
-        """For a long query that has the smaller side of each join on the right.
-
-        DuckDB takes longer to rearrange one than to run it, and knows nothing of the sizes of its CTEs.
-        """
-        unwanted = [name for name in self.column("FROM duckdb_optimizers()") if name in _COSTLY_OPTIMIZERS]
-        self.connection.execute(f"SET disabled_optimizers = '{','.join(unwanted)}'")
-        try:
-            yield
-        finally:
-            self.connection.execute("RESET disabled_optimizers")
 
     def check(self, scope: Scope) -> None:
         """A mistyped dump or run must not look like one in which nothing was found."""

@@ -24,17 +24,18 @@ def write(path: str, scratch: ExitStack) -> str:
     return draft
 
 
-def publish(draft: str, path: str) -> None:
-    """Leaves a database alone that another process made meanwhile."""
+def publish(draft: str, path: str) -> bool:
+    """Leaves a database alone that another process made meanwhile, and then returns False."""
     # The log of a deleted database must not be replayed into the new one. Asked in this order, it is no live one's.
     if os.path.exists(log_path(path)) and not os.path.exists(path):
         Path(log_path(path)).unlink(missing_ok=True)
     try:
         os.link(draft, os.path.realpath(path))
     except OSError:  # The file is there by now, or the file system has no hard links.
-        if not os.path.exists(path):
-            os.replace(draft, os.path.realpath(path))
-    shutil.rmtree(os.path.dirname(draft))
+        if os.path.exists(path):
+            return False
+        os.replace(draft, os.path.realpath(path))
+    return True
 
 
 def clear_abandoned(path: str) -> None:

@@ -9,7 +9,6 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import duckdb
@@ -34,11 +33,6 @@ class Store(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-    @contextmanager
-    def preparing(self) -> Iterator[None]:
-        """For a caller that is likely to write soon, and has other work to do first."""
-        yield
 
     @contextmanager
     def writing(self) -> Iterator[duckdb.DuckDBPyConnection]:
@@ -70,14 +64,13 @@ class FileStore(Store):
         self.path = os.path.abspath(path)  # Also keeps DuckDB from reading `md:` or `:memory:` into a name.
         if os.sep == "/" and "\\" in self.path:
             raise StoreError(f"{self._shown}: DuckDB would read the backslash as a slash. Name another file with --db.")
-        self._draft: Future[str] | None = None
         self._copies: dict[tuple[int, int, int], FileStore] = {}
 
     def connect(self, write: bool = False) -> duckdb.DuckDBPyConnection:
         if write:
             drafts.clear_abandoned(self.path)
-            if not os.path.exists(self.path):
-                self._create()
+            if not os.path.exists(self.path) and self._create():
+                return self._open(read_only=False)
         # Opening a file for writing can change it, so whose it is gets settled read-only.
         with ExitStack() as probe:
             connection = probe.enter_context(self._open(read_only=True))
@@ -120,19 +113,6 @@ class FileStore(Store):
         """Nothing is held between calls."""
 
     @contextmanager
-    def preparing(self) -> Iterator[None]:
-        """Drafts a missing database on another core. If nothing is written after all, nothing is left."""
-        if os.path.exists(self.path):
-            yield
-            return
-        with ExitStack() as scratch, ThreadPoolExecutor(1) as background:
-            self._draft = background.submit(drafts.write, self.path, scratch)
-            try:
-                yield
-            finally:
-                self._draft = None
-
-    @contextmanager
     def _room_for_log(self) -> Iterator[None]:
         with ExitStack() as room:
             try:
@@ -144,10 +124,11 @@ class FileStore(Store):
                 ) from error
             yield
 
-    def _create(self) -> None:
+    def _create(self) -> bool:
+        """False if another process was first."""
         try:
             with ExitStack() as scratch:
-                drafts.publish(self._draft.result() if self._draft else drafts.write(self.path, scratch), self.path)
+                return drafts.publish(drafts.write(self.path, scratch), self.path)
         except (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
             cause = error.strerror if isinstance(error, OSError) else first_line(error)
             raise StoreError(f"{self._shown} cannot be created: {cause}. Name another file with --db.") from error

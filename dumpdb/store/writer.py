@@ -51,6 +51,7 @@ class Writer:
         self._staging = Staging(memory // 2, os.path.dirname(os.path.abspath(spill_directory)))
         self._parts = self._known_parts() if self._last_part_id else {}
         self._first_new_part_id = self._last_part_id + 1
+        self.is_new = not self._parts
 
     def part(self, format_name: str, directory: str, name: str) -> KnownPart:
         if (format_name, directory, name) not in self._parts:
@@ -180,7 +181,7 @@ class Writer:
         self._show("tensors", "withdrawn")
         self._connection.execute(script("ingest/2_reopen"))
         schema = self._schema("tensors")
-        for batch in self._connection.execute("FROM returned_tensors").to_arrow_reader(_COMMIT_ROWS // 4 + 1):
+        for batch in self._connection.sql("FROM returned_tensors").to_arrow_reader(_COMMIT_ROWS // 4 + 1):
             self._staging.add("tensors", pa.table([batch[name] for name in schema.names], schema=schema))
 
     def _show(self, *names: str) -> None:

@@ -8,6 +8,7 @@ from dumpdb.analysis.why.explanation import Explanation, Step
 from dumpdb.query import lookup
 from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Scope, Session
+from dumpdb.store.optimizers import as_written
 from dumpdb.store.scripts import literal
 
 __all__ = ["Explanation", "why"]
@@ -61,7 +62,7 @@ def _first_harmful_run(session: Session, verdict: Row) -> int:
 
 def _ask(session: Session, source: str, tensor: str | None, scope: Scope) -> Answer[Row]:
     asked = f"asked_runs({literal(tensor)}::VARCHAR, {literal(scope.dump)}::VARCHAR, {literal(scope.run)}::INTEGER)"
-    with session.as_written():
+    with as_written(session.connection):
         return session.rows(f"WITH asked AS MATERIALIZED (FROM {asked}) FROM {source}")
 
 

@@ -41,9 +41,7 @@ class Code:
         self._stack_numbers = {stack: number for number, stack in enumerate(self.stacks)}
         self._located: dict[bytes, int] = {}
 
-    def add(
-        self, source_files: Iterable[Message | None], stack_frames: Iterable[Message | None]
-    ) -> Texts:
+    def add(self, source_files: Iterable[Message | None], stack_frames: Iterable[Message | None]) -> Texts:
         paths, texts = list[str](), {}
         countable = True  # A frame names its file by position, which damage makes unknown from there on.
         for event in source_files:
@@ -101,7 +99,10 @@ class Code:
             table("source_files", [(path, ownership, texts[path][:] if texts else None)])
             for path, ownership in self.ownerships.items()
         ]
-        return {"source_files": pa.concat_tables([table("source_files", []), *files]), "frames": table("frames", frames)}
+        return {
+            "source_files": pa.concat_tables([table("source_files", []), *files]),
+            "frames": table("frames", frames),
+        }
 
 
 def ownerships_of(paths: Collection[str]) -> dict[str, int]:
