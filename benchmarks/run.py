@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import cache
+from benchmarks.comparing import time_diff
 from benchmarks.processes import PROJECT, Measurement, dumpdb, measure, module, require
 from benchmarks.tables import duration, hardware, median, megabytes, peak, print_table, ratio
 from benchmarks.workloads import HERE, PLANTED_FAULT, WORKLOADS, Workload
@@ -45,11 +46,12 @@ class Benchmark:
             shutil.unpack_archive(PROJECT / "examples" / "train.tar.gz", directory, filter="data")
             dumpdb(Path(directory, "dump.duckdb"), "ingest", Path(directory, "train"))
 
-    def fresh_ingest(self, root: Path, database: Path) -> Measurement:
+    def afresh(self, database: Path, root: Path, *arguments: object) -> Measurement:
+        """A command that takes `root` as its last argument, on a new database."""
         database.unlink(missing_ok=True)
         self.prepare(root)
         self.load_program()
-        return dumpdb(database, "ingest", root)
+        return dumpdb(database, *arguments, root)
 
     def command(self, database: Path, *arguments: object) -> Measurement:
         dumpdb(database, *arguments)  # Brings all that the command reads into the cache.
@@ -71,7 +73,7 @@ class Benchmark:
         """The workload's row of the main table, and its rows of later commands."""
         root, database = self.root_of(workload.name), self.database_of(workload.name)
         files, size = cache.read_everything(root)
-        floors, ingests, totals, references = [], [], [], []
+        floors, totals, references = [], [], []
         findings = []
 
         def floor_side() -> None:
@@ -81,10 +83,8 @@ class Benchmark:
             floors.append(Measurement(time.perf_counter() - started))
 
         def dumpdb_side() -> None:
-            ingest = self.fresh_ingest(root, database)
-            find = dumpdb(database, "find", *JSONL)
-            ingests.append(ingest)
-            totals.append(Measurement(ingest.seconds + find.seconds, max(ingest.peak_bytes, find.peak_bytes)))
+            find = self.afresh(database, root, "find", *JSONL, "--from")
+            totals.append(replace(find, output=""))
             findings.append(fingerprint(tuple(row[key] for key in workload.identity) for row in rows_of(find)))
 
         def tensorflow_side() -> None:
@@ -110,39 +110,52 @@ class Benchmark:
             "workload": workload.name,
             "files": f"{files:,}",
             "size": megabytes(size),
-            "bad tensors": f"{counts[0]:,}" + (", same in both" if reference else ""),
+            "bad tensors": f"{counts[0]:,}",
             "floor": duration(floor),
             "TensorFlow": duration(reference),
-            "ingest": duration(median(ingests)),
-            "ingest + find": duration(total),
-            "TensorFlow ÷ dumpdb": ratio(reference, total, None if self.options.cold else workload.target),
-            "dumpdb ÷ floor": ratio(total, floor),
-            "per file": f"{total.seconds / files * 1e6:,.0f} µs",
+            "dumpdb": duration(total),
+            "TensorFlow ÷ dumpdb": ratio(reference, total),
             "dumpdb's peak": peak(total),
             "TensorFlow's peak": peak(reference) if reference else "-",
         }
         return row, [] if self.options.cold else self.later(workload.name, reference)
 
     def later(self, name: str, reference: Measurement | None) -> list[Row]:
-        database = self.database_of(name)
-        timed = [("second `ingest`", self.command(database, "ingest", self.root_of(name)), None)]
+        root, database, timed = self.root_of(name), self.database_of(name), {}
         if name == "steps10":
-            timed.append(("`why`", self.why(database), 10))
-            timed.append(("`why`, in process", self.call(database, "why"), 10))
+            timed["`why`"] = self.why(database)
+            timed["`why`, in process"] = self.call(database, "why")
+        if name in ("steps100", "v2x10"):
+            timed["second `ingest`"] = self.command(database, "ingest", root)
+            timed["`find --first 1`"] = self.command(database, "find", "--first", 1)
         if name == "steps100":
-            timed.append(("`find --first 1`", self.command(database, "find", "--first", 1), 100))
             page = self.scratch / "report.html"
             report = self.command(database, "report", page)
-            timed.append((f"`report`, a page of {megabytes(page.stat().st_size)}", report, None))
+            timed[f"`report`, a page of {megabytes(page.stat().st_size)}"] = report
+        if name == "runs2000":
+            following = "ingest", "--follow", "--until", "has_nan"
+            catching_up = [self.afresh(database, root, *following) for _ in range(self.options.repeats)]
+            timed["`ingest --follow`, catching up"] = median(catching_up)
+        if name in ("runs1000", "chain"):
+            timed["`diff` with a copy within tolerance"] = time_diff(root, self.scratch / "diff", self.options.repeats)
         return [
-            {"workload": name, **timing(label, each), "TensorFlow ÷ dumpdb": ratio(reference, each, target)}
-            for label, each, target in timed
+            {"workload": name, **timing(label, each), "TensorFlow ÷ dumpdb": ratio(reference, each)}
+            for label, each in timed.items()
         ]
+
+    def start(self) -> list[Row]:
+        shutil.unpack_archive(PROJECT / "examples" / "train.tar.gz", self.scratch, filter="data")
+        imports, answers = [], []
+        for _ in range(3 * self.options.repeats):
+            answers.append(self.afresh(self.database_of("start"), self.scratch / "train", "why", "--from"))
+            imports.append(measure(sys.executable, "-c", "import duckdb, pyarrow"))
+        sides = {'`python -c "import duckdb, pyarrow"`': median(imports), "`why --from`": median(answers)}
+        return [{**timing(label, each), "÷ the import": ratio(each, median(imports))} for label, each in sides.items()]
 
     def huge(self) -> list[Row]:
         root, database = self.scratch / "huge_tensor", self.database_of("huge")
         module("benchmarks.huge", "write", root, self.options.huge_megabytes)
-        ingest = median([self.fresh_ingest(root, database) for _ in range(self.options.repeats)])
+        ingest = median([self.afresh(database, root, "ingest") for _ in range(self.options.repeats)])
         require(len(rows_of(dumpdb(database, "find", *JSONL))) == 1, "The NaN that ends the huge tensor was missed.")
         printed = self.command(database, "pt", "huge:0[-1, -5:]")
         read = int(module("benchmarks.huge", "slice", database).output)
@@ -180,7 +193,7 @@ def timing(label: str, measurement: Measurement) -> Row:
 
 
 def parse_options() -> argparse.Namespace:
-    parts = [*WORKLOADS, "huge", "queries"]
+    parts = [*WORKLOADS, "start", "huge", "queries"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, default=Path("build/bench"), metavar="DIR", help="workloads; missing ones are generated")
@@ -215,6 +228,8 @@ def main() -> None:
         state = f"cold cache, by {cache.eviction_method()}" if options.cold else "warm cache"
         print_table(f"From dump to bad tensors, {state}", [row for row, _ in results])
         print_table("Later commands", [row for _, later in results for row in later])
+        if "start" in options.only:
+            print_table("The demo's dump", benchmark.start())
         if "huge" in options.only:
             print_table(f"One tensor of {options.huge_megabytes:,} MB, {state}", benchmark.huge())
         if "queries" in options.only:

@@ -12,8 +12,6 @@ import psutil
 
 from benchmarks.processes import Measurement
 
-MEMORY_CAP = 10**9
-
 
 def median(measurements: Sequence[Measurement]) -> Measurement:
     """The median time, with the highest peak."""
@@ -22,7 +20,7 @@ def median(measurements: Sequence[Measurement]) -> Measurement:
 
 
 def duration(measurement: Measurement | None) -> str:
-    return f"{measurement.seconds:.3f} s" if measurement else "-"
+    return f"{measurement.seconds:.2f} s" if measurement else "-"
 
 
 def megabytes(size: int) -> str:
@@ -30,14 +28,11 @@ def megabytes(size: int) -> str:
 
 
 def peak(measurement: Measurement) -> str:
-    return f"{measurement.peak_bytes / 1e6:,.0f} MB" + (" (over 1 GB)" if measurement.peak_bytes >= MEMORY_CAP else "")
+    return f"{measurement.peak_bytes / 1e6:,.0f} MB"
 
 
-def ratio(slow: Measurement | None, fast: Measurement, target: float | None = None) -> str:
-    if slow is None:
-        return "-"
-    times = slow.seconds / fast.seconds
-    return f"{times:.1f}" + (f" (target {target:g}: {'met' if times >= target else 'missed'})" if target else "")
+def ratio(slow: Measurement | None, fast: Measurement) -> str:
+    return f"{slow.seconds / fast.seconds:.1f}" if slow else "-"
 
 
 def print_table(title: str, rows: Sequence[dict[str, str]]) -> None:

@@ -15,7 +15,6 @@ PLANTED_FAULT = "layer_0/attention/weights"
 class Workload:
     name: str
     options: str  # For the generator.
-    target: float | None = None  # The least that TensorFlow's time over dumpdb's should be.
     generator: str = "make_training_dump.py"
     reader: str = "read_with_tensorflow.py"  # Prints JSON: its `seconds`, and the bad tensors as `found`.
     identity: tuple[str, ...] = ("node_name", "output_slot", "timestamp")  # The columns of each row of `found`.
@@ -32,18 +31,21 @@ class Workload:
         return root
 
 
-_DEBUGGER_V2 = {
-    "generator": "make_debugger_v2_dump.py",
-    "reader": "read_v2_with_tensorflow.py",
-    "identity": ("output_slot", "timestamp"),
-}
+_DEBUGGER_V2 = {"reader": "read_v2_with_tensorflow.py", "identity": ("output_slot", "timestamp")}
+_TEN_STEPS = "--layers 6 --width 32 --steps 10 --bad-step 7"
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("steps10", "--layers 6 --width 32 --steps 10 --bad-step 7", target=3),
-        Workload("steps100", "--layers 6 --width 32 --steps 100 --bad-step 70", target=8),
-        Workload("wide", "--layers 1 --width 512 --steps 6 --bad-step 4 --batch 16 --length 128", target=3),
-        Workload("v2", "FULL_HEALTH 1117 1005", target=4, **_DEBUGGER_V2),
-        Workload("v2x10", "FULL_HEALTH 11173 10055", target=10, **_DEBUGGER_V2),
+        Workload("steps10", _TEN_STEPS),
+        Workload("shuffled", _TEN_STEPS, "make_shuffled_dump.py"),
+        Workload("steps100", "--layers 6 --width 32 --steps 100 --bad-step 70"),
+        Workload("wide", "--layers 1 --width 512 --steps 6 --bad-step 4 --batch 16 --length 128"),
+        Workload("chain", "--nodes 50000", "make_chain_dump.py"),
+        Workload("runs1000", "--runs 1000", "make_small_runs_dump.py"),
+        Workload("runs2000", "--runs 2000", "make_small_runs_dump.py"),
+        Workload("runs8000", "--runs 8000", "make_small_runs_dump.py"),
+        Workload("v2", "FULL_HEALTH 1117 1005", "make_debugger_v2_dump.py", **_DEBUGGER_V2),
+        Workload("v2x10", "FULL_HEALTH 11173 10055", "make_debugger_v2_dump.py", **_DEBUGGER_V2),
+        Workload("mobilenet", "100 90", "make_mobilenet_dump.py", **_DEBUGGER_V2),
     )
 }

@@ -33,4 +33,5 @@ class Stretches:
 
     def _key(self, parts: np.ndarray, times: np.ndarray) -> np.ndarray:
         """One integer that sorts as the part and then the time do."""
-        return parts * (len(self._moments) + 1) + np.searchsorted(self._moments, times, "right")
+        key: np.ndarray = parts * (len(self._moments) + 1) + np.searchsorted(self._moments, times, "right")
+        return key
