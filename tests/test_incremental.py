@@ -91,5 +91,5 @@ def test_batches_commits_and_streaming_do_not_show(dumps, monkeypatch, scenario)
     monkeypatch.setattr(planning, "FEW_FILES", 1)
     monkeypatch.setattr(tensors, "SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(writer, "_COMMIT_ROWS", 20)
-    monkeypatch.setattr(writer, "Staging", lambda _, directory: Staging(20_000, directory))  # So that rows spill.
+    monkeypatch.setattr(writer, "Staging", lambda _, directory: Staging(3000, directory))  # So that rows spill.
     assert contents(ingest(dumps / scenario, jobs=3), TABLES) == expected

@@ -3,8 +3,8 @@
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from typing import IO, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,12 @@ class _Spilled(NamedTuple):
     size: int
 
 
+class _Piece(NamedTuple):
+    rows: pa.Table | _Spilled
+    part_id: int | None
+    size: int  # In memory.
+
+
 class Stream:
     """Hands DuckDB tables by the Arrow C interface alone. Given a pyarrow object it would import pyarrow.dataset."""
 
@@ -37,23 +43,27 @@ class Staging:
     def __init__(self, budget: int, directory: str) -> None:
         self._budget, self._directory = budget, directory
         self._held_bytes = 0
-        self._unfinished: defaultdict[int, list[tuple[str, pa.Table | _Spilled]]] = defaultdict(list)
+        self._unfinished: defaultdict[int, list[tuple[str, _Piece]]] = defaultdict(list)
         self._ready: defaultdict[str, list[pa.Table | _Spilled]] = defaultdict(list)
-        self._small: defaultdict[str, list[pa.Table]] = defaultdict(list)
+        self._small: defaultdict[str, list[_Piece]] = defaultdict(list)
         self._file: IO[bytes] | None = None
         self._file_turn = threading.Lock()  # One query may scan twice at once.
 
     def add(self, name: str, table: pa.Table, part_id: int | None = None) -> None:
         """Rows of a part get its id as a column, and are ready once it is finished. Others are ready at once."""
+        # Right for tensors, the only rows that are many. Arrow's own count is slow, or else counts all around a slice.
+        piece = _Piece(table, part_id, 8 * table.num_rows * table.num_columns)
+        if self._held_bytes >= self._budget:
+            piece = _Piece(self._spill(_joined([piece])), part_id, 0)
+        self._held_bytes += piece.size
         if part_id is None:
-            self._make_ready(name, self._kept(table))
+            self._make_ready(name, piece)
         else:
-            owned = table.append_column("part_id", integer_array(np.full(table.num_rows, part_id, np.int32)))
-            self._unfinished[part_id].append((name, self._kept(owned)))
+            self._unfinished[part_id].append((name, piece))
 
     def finish(self, part_id: int) -> None:
-        for name, kept in self._unfinished.pop(part_id, ()):
-            self._make_ready(name, kept)
+        for name, piece in self._unfinished.pop(part_id, ()):
+            self._make_ready(name, piece)
 
     def has(self, name: str) -> bool:
         return bool(self._ready[name] or self._small[name])
@@ -66,30 +76,26 @@ class Staging:
     def clear_ready(self) -> None:
         self._ready.clear()
         self._small.clear()
-        left = [kept for tables in self._unfinished.values() for _, kept in tables]
-        in_memory = [kept for kept in left if not isinstance(kept, _Spilled)]
-        self._held_bytes = sum(table.get_total_buffer_size() for table in in_memory)
-        if self._file and len(in_memory) == len(left):
+        left = [piece for pieces in self._unfinished.values() for _, piece in pieces]
+        self._held_bytes = sum(piece.size for piece in left)
+        if self._file and not any(isinstance(piece.rows, _Spilled) for piece in left):
             self._file.close()
             self._file = None
 
-    def _make_ready(self, name: str, kept: pa.Table | _Spilled) -> None:
-        if isinstance(kept, _Spilled) or kept.get_total_buffer_size() > _SMALL_BYTES:
+    def _make_ready(self, name: str, piece: _Piece) -> None:
+        if isinstance(piece.rows, _Spilled) or piece.size > _SMALL_BYTES:
             self._merge(name)
-            self._ready[name].append(kept)
+            self._ready[name].append(piece.rows if isinstance(piece.rows, _Spilled) else _joined([piece]))
         else:
-            self._small[name].append(kept)
+            self._small[name].append(piece)
             if len(self._small[name]) >= _MERGED_AT_ONCE:
                 self._merge(name)
 
     def _merge(self, name: str) -> None:
         if small := self._small.pop(name, None):
-            self._ready[name].append(pa.concat_tables(small).combine_chunks())
+            self._ready[name].append(_joined(small).combine_chunks())
 
-    def _kept(self, table: pa.Table) -> pa.Table | _Spilled:
-        if self._held_bytes < self._budget:
-            self._held_bytes += table.get_total_buffer_size()
-            return table
+    def _spill(self, table: pa.Table) -> _Spilled:
         try:
             self._file = self._file or tempfile.TemporaryFile(dir=self._directory)  # noqa: SIM115  It outlives the call.
             offset = self._file.seek(0, 2)
@@ -109,6 +115,15 @@ class Staging:
             self._file.seek(spilled.offset)
             serialized = self._file.read(spilled.size)
         return pa.ipc.open_stream(serialized).read_all()
+
+
+def _joined(pieces: Sequence[_Piece]) -> pa.Table:
+    """Of pieces in memory, with the column part_id if they belong to parts."""
+    tables = [cast(pa.Table, piece.rows) for piece in pieces]
+    if pieces[0].part_id is None:
+        return pa.concat_tables(tables)
+    owners = np.array([piece.part_id for piece in pieces], np.int32).repeat([len(table) for table in tables])
+    return pa.concat_tables(tables).append_column("part_id", integer_array(owners))
 
 
 def integer_array(values: NDArray[np.signedinteger]) -> pa.Array:
