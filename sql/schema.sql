@@ -21,7 +21,7 @@ CREATE TABLE stored_dumps (
 CREATE TABLE stored_parts (
     part_id INTEGER NOT NULL,  -- Identifies the part.
     dump VARCHAR NOT NULL,
-    format VARCHAR NOT NULL,  -- The dump format: tfdbg or debugger_v2.
+    format VARCHAR NOT NULL,  -- The dump format: tfdbg, debugger_v2 or recorded.
     directory VARCHAR NOT NULL,  -- The part's directory below the dump's root; empty for the root itself.
     part_name VARCHAR NOT NULL,  -- Tells apart the parts of one directory.
     state VARCHAR NOT NULL  -- What the reader remembers, to tell what is new next time.
@@ -50,7 +50,12 @@ CREATE TABLE stored_runs (
     executor_step_index BIGINT,  -- The session's count of runs of this graph with these watches.
     fetches_info VARCHAR,  -- Python's repr of the fetches, if a wrapper or hook wrote the dump.
     feed_keys_info VARCHAR,  -- Python's repr of the feed keys, if a wrapper or hook wrote the dump.
-    graph_files VARCHAR[]  -- The files that hold the run's graph, relative to the run's path.
+    graph_files VARCHAR[],  -- The files that hold the run's graph, relative to the run's path.
+    is_told BOOLEAN DEFAULT false,  -- Whether the dump tells the next four, which the library otherwise works out.
+    told_step INTEGER,  -- The run's step.
+    told_epoch INTEGER,  -- The run's epoch.
+    told_batch INTEGER,  -- The run's batch.
+    told_worker INTEGER  -- The run's worker.
 );
 
 -- Internal: the nodes as the reader gave them.
@@ -178,4 +183,26 @@ CREATE TABLE stored_stacks (
     graph_id BIGINT NOT NULL,
     node_name VARCHAR NOT NULL,
     frame_ids INTEGER[] NOT NULL  -- The frames, outermost first.
+);
+
+-- Internal: what each reading of a recorded step is. Steps with the same gauges share a sheet.
+CREATE TABLE stored_gauges (
+    part_id INTEGER NOT NULL,
+    sheet_id INTEGER NOT NULL,  -- Identifies the sheet within its part.
+    position INTEGER NOT NULL,  -- The place among the readings, from 1.
+    subject VARCHAR NOT NULL,  -- The variable, the loss or the optimizer that is measured.
+    measure VARCHAR NOT NULL,  -- loss, learning_rate, loss_scale, skipped, norm, gradient_norm or update_norm.
+    layer VARCHAR,
+    worker INTEGER  -- Tells apart the processes of one job, by their task's number if they have one; NULL for a lone process.
+);
+
+-- Internal: one row per recorded step.
+CREATE TABLE stored_vitals (
+    part_id INTEGER NOT NULL,
+    step INTEGER,  -- Counts from 0, for each worker, the runs that train; NULL for set-up, validation and checkpoints.
+    epoch INTEGER,  -- The epoch as the framework counts it, from 0; NULL if the dump does not tell.
+    batch INTEGER,  -- The batch within its epoch, from 0; NULL if the dump does not tell.
+    timestamp BIGINT,  -- When the step ended, in microseconds since 1970.
+    sheet_id INTEGER,
+    readings FLOAT[]  -- One for each gauge of the sheet.
 );

@@ -16,7 +16,7 @@ from tests.support import PROJECT, causes_database, unpacked
 
 TRUTHS = json.loads((unpacked("causes") / "manifest.json").read_text())
 FAILING = {name for name, cause in TRUTHS.items() if cause}
-MAY_NAME_OPS = ("sql/library/ops/", "dumpdb/formats/", "dumpdb/compat/")
+MAY_NAME_OPS = ("sql/library/ops/", "dumpdb/formats/", "dumpdb/compat/", "dumpdb/recording/")
 
 # Another framework, whose ops are TensorFlow's under ROT13. That leaves the stars of patterns as they are.
 RESPELL = f"""
@@ -76,7 +76,11 @@ def named(text, pattern):
 
 @pytest.fixture(scope="module")
 def names(catalogue):
-    query = "SELECT op_type FROM op_kinds UNION SELECT debug_op FROM debug_ops UNION SELECT kind FROM problem_kinds"
+    """The recorder's own ops are left out, since they are plain words."""
+    query = """
+        SELECT op_type FROM op_kinds WHERE framework <> 'recorder'
+        UNION SELECT debug_op FROM debug_ops UNION SELECT kind FROM problem_kinds
+    """
     return re.compile("|".join(map(fnmatch.translate, column(catalogue, query))))
 
 

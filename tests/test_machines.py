@@ -10,7 +10,7 @@ import duckdb
 import pytest
 
 import dumpdb
-from dumpdb.formats.debugger_v2.stacks import FRAMEWORK, LIBRARY, USER, ownerships_of
+from dumpdb.formats.ownership import FRAMEWORK, LIBRARY, USER, ownerships_of
 from dumpdb.store import file as store_file
 from dumpdb.store.file import FileStore
 from tests.support import PROJECT, contents, ingest, rows

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 if TYPE_CHECKING:
     from dumpdb.formats.interface import Format
 
-FORMAT_NAMES = ("tfdbg", "debugger_v2")
+FORMAT_NAMES = ("tfdbg", "debugger_v2", "recorded")
 
 
 def format_named(name: str) -> "Format":

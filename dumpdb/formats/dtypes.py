@@ -74,6 +74,12 @@ def dtype_of(code: int) -> DType:
     return dtype
 
 
+@cache
+def dtype_called(name: str) -> DType:
+    """Raises KeyError for a name that no type has."""
+    return dtype_of({dtype.name: code for code, dtype in _BY_CODE.items()}[name])
+
+
 def dtype_name(code: int) -> str:
     """Also for the reference types of graph attributes, and for codes that are not known."""
     if code - _REF_OFFSET in _BY_CODE:

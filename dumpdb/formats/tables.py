@@ -44,6 +44,13 @@ class Run(NamedTuple):
     fetches_info: str | None = None
     feed_keys_info: str | None = None
     graph_files: Sequence[str] = ()
+    is_told: bool = (
+        False  # Whether the reader knows where the run stands in its training, and the library need not ask.
+    )
+    told_step: int | None = None
+    told_epoch: int | None = None
+    told_batch: int | None = None
+    told_worker: int | None = None
 
 
 class Place(NamedTuple):
@@ -105,7 +112,9 @@ SCHEMAS = {
         | dict.fromkeys(("min", "max", "mean", "std", "l2_norm"), _DOUBLE)
     ),
     "runs": _schema(
-        Run._fields, _LONG, _LONG, _FLAG, _LONG, _TEXTS, _TEXTS, _TEXTS, _TEXT, _LONG, _LONG, _TEXT, _TEXT, _TEXTS
+        Run._fields,
+        *(_LONG, _LONG, _FLAG, _LONG, _TEXTS, _TEXTS, _TEXTS, _TEXT, _LONG, _LONG, _TEXT, _TEXT, _TEXTS),
+        *(_FLAG, _INT, _INT, _INT, _INT),
     ),
     "nodes": _schema(("graph_id", *Node._fields), _LONG, *[_TEXT] * len(Node._fields)),
     "edges": _schema(("graph_id", *Edge._fields), _LONG, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _INT, _TEXT, _TEXT, _INT),
@@ -117,6 +126,17 @@ SCHEMAS = {
     "source_files": _schema(("file_path", "ownership", "lines"), _TEXT, _INT, _TEXTS),
     "frames": _schema(("frame_id", "file_path", "line", "function"), _INT, _TEXT, _INT, _TEXT),
     "stacks": _schema(("graph_id", "node_name", "frame_ids"), _LONG, _TEXT, pa.list_(_INT)),
+    "gauges": _schema(
+        ("sheet_id", "position", "subject", "measure", "layer", "worker"), _INT, _INT, _TEXT, _TEXT, _TEXT, _INT
+    ),
+    # Only the steps that are new.
+    "vitals": _schema(
+        ("step", "epoch", "batch", "timestamp", "sheet_id", "readings"),
+        *[_INT] * 3,
+        _LONG,
+        _INT,
+        pa.list_(pa.float32()),
+    ),
     "withdrawn": _schema(("path", "file_offset"), _TEXT, _LONG),  # Files whose rows no longer hold, from there on.
 }
 

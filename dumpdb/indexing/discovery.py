@@ -31,8 +31,8 @@ class Discovery:
         if self.is_empty:
             raise InputError(f"{shown} is empty. Check that the job ran, and that it dumped here and not elsewhere.")
         raise InputError(
-            f"{shown} is not a TensorFlow debugger dump: it holds no run directories, tensor files or tfdbg_events "
-            "files. Give the directory that the debugger dumped into."
+            f"{shown} is not a TensorFlow debugger dump: it holds no run directories, tensor files, tfdbg_events "
+            "files or recording. Give the directory that the debugger dumped into."
         )
 
 

@@ -116,3 +116,13 @@ def _free_name(connection: duckdb.DuckDBPyConnection, dump: str) -> str:
             [list(names), list(names.values())],
         )
     return names[dump]
+
+
+def retire_earlier_recordings(connection: duckdb.DuckDBPyConnection, dump: str, first_root: str) -> None:
+    """A program that is run again is recorded beside its first root, with a number, and takes the others' place."""
+    connection.execute(
+        """UPDATE stored_dumps SET replaced = true
+        WHERE dump <> ? AND regexp_full_match(root, regexp_escape(?) || '(-[0-9]+)?')
+            AND dump IN (SELECT dump FROM stored_parts WHERE format = 'recorded')""",
+        [dump, first_root],
+    )

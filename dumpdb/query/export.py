@@ -11,8 +11,11 @@ from dumpdb.query.rows import Answer, Row, rows_of
 from dumpdb.query.session import Scope, Session
 
 _IN_GRAPHS = f"graph_id IN (SELECT graph_id FROM runs WHERE {Scope.CONDITION})"
+_IN_STEP = "$run IS NULL OR (dump, step) IN (SELECT (dump, step) FROM runs WHERE run = $run)"
+_VITALS = f"FROM vitals WHERE {Scope.IN_DUMP} AND ({_IN_STEP})"
 _TABLES = {
-    "dumps": f"FROM dumps WHERE dump IN (SELECT dump FROM runs WHERE {Scope.CONDITION}) ORDER BY dump",
+    "dumps": f"FROM dumps WHERE dump IN (SELECT dump FROM runs WHERE {Scope.CONDITION}) "
+    f"OR dump IN (SELECT dump {_VITALS}) ORDER BY dump",
     "runs": f"FROM runs WHERE {Scope.CONDITION} ORDER BY dump, run",
     "data": f"FROM data WHERE {Scope.CONDITION}",
     # Not every reader knows Parquet's JSON type.
@@ -28,6 +31,7 @@ _SOURCE_TABLES = {
     "stack_frames": f"FROM stack_frames {_OF_NODES}",
     "node_sources": f"FROM node_sources {_OF_NODES}",
 }
+_RECORDED_TABLES = {"vitals": _VITALS}
 _PARQUET = "FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE 65536"
 # Untold, pandas reads integers with a NULL among them as floats, which rounds a 64-bit hash.
 _HASH_TYPE = {"name": "content_hash", "pandas_type": "uint64", "numpy_type": "UInt64", "metadata": None}
@@ -42,11 +46,12 @@ def export_parquet(
 ) -> Answer[Row]:
     session.check(scope)
     folder, written = destination(os.fspath(directory)), []
-    has_source = any(
-        session.value(f"SELECT 1 {query} LIMIT 1", **scope.parameters) for query in _SOURCE_TABLES.values()
-    )
-    with folder.replacing([f"{table}.parquet" for table in _TABLES | _SOURCE_TABLES]) as draft:
-        for table, query in (_TABLES | _SOURCE_TABLES if has_source else _TABLES).items():
+    tables = dict(_TABLES)
+    for group in (_SOURCE_TABLES, _RECORDED_TABLES):
+        if any(session.value(f"SELECT 1 {query} LIMIT 1", **scope.parameters) for query in group.values()):
+            tables |= group
+    with folder.replacing([f"{table}.parquet" for table in _TABLES | _SOURCE_TABLES | _RECORDED_TABLES]) as draft:
+        for table, query in tables.items():
             if partition and table == "data":
                 name, count = table, _copy_partitions(session, draft / table, scope)
             else:

@@ -65,15 +65,17 @@ class Session:
         """A mistyped dump or run must not look like one in which nothing was found."""
         if scope == Scope():
             return
-        counts = dict(
-            self.connection.execute("SELECT dump, count(*) FROM stored_runs GROUP BY 1 ORDER BY 1").fetchall()
+        counting = (
+            "SELECT dump, count(run_id) FROM stored_dumps LEFT JOIN stored_runs USING (dump) GROUP BY 1 ORDER BY 1"
         )
+        counts = dict(self.connection.execute(counting).fetchall())
         if scope.dump is not None and scope.dump not in counts:
             raise NotFoundError(f"There is no dump named '{scope.dump}'. The database holds: {', '.join(counts)}.")
         asked = self.current_dumps() if scope.dump is None else [scope.dump]
         runs = max((counts.get(dump, 0) for dump in asked), default=0)
         if scope.run is not None and not 0 <= scope.run < runs:
-            raise NotFoundError(f"There is no run {scope.run} in {Scope(scope.dump)}. Its runs are 0 to {runs - 1}.")
+            held = f"Its runs are 0 to {runs - 1}." if runs else "It has no runs."
+            raise NotFoundError(f"There is no run {scope.run} in {Scope(scope.dump)}. {held}")
 
     def current_dumps(self) -> list[str]:
         return self.column("SELECT dump FROM stored_dumps WHERE NOT replaced ORDER BY dump")

@@ -15,6 +15,7 @@ from dumpdb.errors import StoreError
 # A table costs kilobytes and a scan microseconds however few rows it has, so small ones are merged.
 _SMALL_BYTES = 32_000
 _MERGED_AT_ONCE = 200
+_FEW_ROWS = 1000
 
 
 class _Spilled(NamedTuple):
@@ -51,8 +52,9 @@ class Staging:
 
     def add(self, name: str, table: pa.Table, part_id: int | None = None) -> None:
         """Rows of a part get its id as a column, and are ready once it is finished. Others are ready at once."""
-        # Right for tensors, the only rows that are many. Arrow's own count is slow, or else counts all around a slice.
-        piece = _Piece(table, part_id, 8 * table.num_rows * table.num_columns)
+        # To count the bytes of a small table takes longer than to store it.
+        size = table.nbytes if len(table) > _FEW_ROWS else 8 * len(table) * table.num_columns
+        piece = _Piece(table, part_id, size)
         if self._held_bytes >= self._budget:
             piece = _Piece(self._spill(_joined([piece])), part_id, 0)
         self._held_bytes += piece.size

@@ -17,6 +17,7 @@ from dumpdb.store.staging import Staging, Stream, integers
 _COMMIT_ROWS = 400_000
 _GRAPH_TABLES = {"nodes": "stored_nodes", "edges": "edges", "watches": "watches"}
 _CODE_TABLES = ("source_files", "frames", "stacks")
+_VITAL_TABLES = ("gauges", "vitals")
 UNFINISHED = ("", "loss", "unfinished_ingest", "The ingest has not finished, so runs may be missing. Run it again.")
 
 
@@ -171,6 +172,9 @@ class Writer:
         if any(map(self._staging.has, _CODE_TABLES)):
             self._show(*_CODE_TABLES)
             execute(script("ingest/code"))
+        if any(map(self._staging.has, _VITAL_TABLES)):
+            self._show(*_VITAL_TABLES)
+            execute(script("ingest/vitals"))
         (needed,) = execute(script("ingest/to_do")).fetchall()
         for name in compress(("check_order", "check_nodes", "check_runs", "places"), needed):
             execute(script(f"ingest/{name}"))

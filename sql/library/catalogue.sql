@@ -69,7 +69,7 @@ CREATE OR REPLACE TABLE debug_ops (
 CREATE OR REPLACE TABLE problem_kinds (
     framework VARCHAR NOT NULL,
     kind VARCHAR NOT NULL,
-    lost VARCHAR NOT NULL  -- beginning; everything; sight if the dump is whole and cannot see the training; nothing if a run's data had ended.
+    lost VARCHAR NOT NULL  -- beginning; end; everything; sight if the dump is whole and cannot see the training; nothing if a run's data had ended.
 );
 
 -- Internal: what a framework's way of naming nodes tells.

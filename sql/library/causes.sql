@@ -60,6 +60,7 @@ SELECT *,
         '. Then: '
     ), NULL), coalesce(CASE fault
         WHEN 'spoiled' THEN spoiling_cause
+        WHEN 'refused' THEN format('{} gives {} when compiled, and otherwise raises: {}', op, holds, attributes ->> 'error')
         WHEN 'no_graph' THEN 'Its inputs are unknown'
         WHEN 'fed' THEN coalesce(input_name, if(is_queued, 'The data', own.name)) || ' was fed in already bad'
         WHEN 'given' THEN coalesce(input_name, 'An input of ' || op) || ' was fed in already bad'

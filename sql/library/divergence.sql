@@ -1,7 +1,7 @@
 -- Tells values that grew over steps until they overflowed from an op that met one bad batch.
 
 -- Internal: for each verdict, how the loss and the largest weights grew in the steps before it.
---   verdicts_table: id, dump, run, and whether the op `overflows`
+--   verdicts_table: id, dump, run, step, and whether the op `overflows`
 -- Returns only verdicts that follow growth. It `diverged`, unless the loss jumped at `jump_step` before any weight did.
 CREATE OR REPLACE MACRO growths(verdicts_table, runs_table, series_table, uses_table, values_table, names_table) AS TABLE
 WITH
@@ -18,11 +18,16 @@ gauges AS MATERIALIZED (
 ),
 -- A variable of NULL is the loss. Sizes below 1 are no sign of anything.
 sizes AS (
-    SELECT v.id, v.overflows, variable, step, any_value(g.layer) AS layer, max(greatest(-min, max)) AS true_size,
-        greatest(true_size, 1) AS size
-    FROM dumps_of('gauges', runs_table) g JOIN query_table(verdicts_table) v ON v.dump = g.dump AND g.run <= v.run
-    LEFT JOIN query_table(names_table) n ON n.dump = g.dump AND n.holder = g.holder
-    WHERE step IS NOT NULL AND min IS NOT NULL GROUP BY ALL
+    SELECT *, greatest(true_size, 1) AS size FROM (
+        SELECT v.id, v.overflows, variable, g.step, any_value(g.layer) AS layer, max(greatest(-min, max)) AS true_size
+        FROM dumps_of('gauges', runs_table) g JOIN query_table(verdicts_table) v ON v.dump = g.dump AND g.run <= v.run
+        LEFT JOIN query_table(names_table) n ON n.dump = g.dump AND n.holder = g.holder
+        WHERE g.step IS NOT NULL AND min IS NOT NULL AND g.dump NOT IN (SELECT dump FROM recordings()) GROUP BY ALL
+        UNION ALL  -- What grows in the course of a long training is no divergence.
+        SELECT v.id, v.overflows, if(measure = 'norm', subject, NULL), g.step, any_value(g.layer), max(abs(value))
+        FROM placed_vitals() g JOIN query_table(verdicts_table) v ON v.dump = g.dump AND g.step BETWEEN v.step - 1000 AND v.step
+        WHERE measure IN ('norm', 'loss') AND isfinite(value) GROUP BY ALL
+    )
 ),
 trends AS (
     SELECT id, overflows, variable, any_value(layer) AS layer, min(step) AS began, count(*) FILTER (size > before) AS rises,

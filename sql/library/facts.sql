@@ -98,12 +98,13 @@ FROM narrowed t JOIN query_table(few_table) s USING (series_id) JOIN query_table
 --   graphs_table: dump and graph_id, once each
 CREATE OR REPLACE MACRO variable_names(reads_table, ops_table, graphs_table) AS TABLE
 SELECT dump, holder, is_mirror, CASE
+    WHEN whole_name IS NOT NULL THEN whole_name
     WHEN own_name IS NULL THEN if(contains(holder, layer), holder, concat_ws('/', layer, holder))
     WHEN count(*) OVER (PARTITION BY dump, layer, own_name, is_mirror) = 1 THEN concat_ws('/', layer, own_name)
     ELSE concat_ws('/', layer, own_name, holder) END AS variable
 FROM (
     SELECT g.dump, r.holder, arg_min(r.layer, (length(r.node_name), r.node_name)) AS layer,
-        min(h.attributes ->> 'variable_name') AS own_name,
+        min(h.attributes ->> 'variable_name') AS own_name, min(h.attributes ->> 'variable_path') AS whole_name,
         bool_and(regexp_matches(r.node_name, name_rule('mirror'))) AS is_mirror
     FROM query_table(reads_table) r JOIN query_table(graphs_table) g USING (graph_id)
     LEFT JOIN query_table(ops_table) h ON h.node = r.holder_node

@@ -86,6 +86,7 @@ FROM (
     SELECT *, CASE
         WHEN spoiling_cause IS NOT NULL THEN 'spoiled'
         WHEN graph_id IS NULL THEN 'no_graph'
+        WHEN (attributes ->> 'error') IS NOT NULL THEN 'refused'
         WHEN role = 'feed' OR kind = 'argument' AND role IS NULL OR kind = 'constant' AND is_queued THEN 'fed'
         WHEN kind = 'constant' OR by_design AND kind IN ('select', 'move') THEN 'constant'
         WHEN reads_variable(kind) THEN 'read'

@@ -136,7 +136,8 @@ SELECT dump, 'no_statistics', debug_op, count(*),
 FROM unjudged GROUP BY dump, debug_op
 UNION ALL
 SELECT dump, 'no_tensors', NULL, NULL, nothing_to_search(scope)
-FROM gap_runs GROUP BY dump, scope HAVING coalesce(sum(tensor_count), 0) = 0 AND bool_or(is_muted(graph_id)) IS NOT true
+FROM gap_runs ANTI JOIN recordings() USING (dump)
+GROUP BY dump, scope HAVING coalesce(sum(tensor_count), 0) = 0 AND bool_or(is_muted(graph_id)) IS NOT true
 UNION ALL
 FROM unwatched_gaps('gap_whole_runs', 'gap_ops', 'gap_wires')
 UNION ALL

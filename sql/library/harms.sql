@@ -18,7 +18,15 @@ ended AS MATERIALIZED (
 ),
 skips AS (
     SELECT *, step >= row_number() OVER (PARTITION BY dump ORDER BY step) AS is_relapse
-    FROM (SELECT DISTINCT dump, run, step, last_step, is_asked FROM ended WHERE is_skip AND step IS NOT NULL)
+    FROM (
+        SELECT dump, max(run) AS run, step, max(last_step) AS last_step, bool_or(is_asked) AS is_asked FROM (
+            SELECT dump, run, step, last_step, is_asked FROM ended WHERE is_skip AND step IS NOT NULL
+            UNION ALL  -- A recording has the ops of few of its steps.
+            SELECT dump, NULL, step, NULL, false FROM placed_vitals() SEMI JOIN ended USING (dump)
+            WHERE measure = 'skipped' AND value = 1
+        )
+        GROUP BY dump, step
+    )
 ),
 -- Training has stalled if it ends with five skipped steps, or has no others; if, after a good step, 12 of 20 are
 -- skipped; or if 30 of 60 are, which halves a loss scale until no gradient is left.

@@ -33,7 +33,8 @@ FROM owned_frames() f;
 
 -- Internal: the rows of node_sources for some rows of stored_stacks.
 CREATE OR REPLACE MACRO sources(of_stacks) AS TABLE
-SELECT f.dump, graph_id, node_name, file_path AS source_file, line AS source_line, trim(source_text) AS source_text
+SELECT f.dump, graph_id, node_name, file_path AS source_file, line AS source_line, trim(source_text) AS source_text,
+    function AS source_function
 FROM owned_frames(stacks_table := of_stacks) f WHERE ownership > 0
 QUALIFY row_number() OVER (PARTITION BY f.dump, graph_id, node_name ORDER BY ownership DESC, depth DESC) = 1;
 

@@ -50,7 +50,8 @@ WITH
 given AS MATERIALIZED (
     SELECT r.run_id, r.dump, r.run, r.graph_id,
         if(p.part_name = '', regexp_extract(p.directory, '(?s)^.*/'), p.directory || '/' || p.part_name) AS process
-    FROM stored_runs r JOIN stored_parts p USING (part_id) WHERE r.dump IN (SELECT dump FROM query_table(dumps_table))
+    FROM stored_runs r JOIN stored_parts p USING (part_id)
+    WHERE NOT r.is_told AND r.dump IN (SELECT dump FROM query_table(dumps_table))
 ),
 -- A graph may hold more than a run needs. Where a dump records gradients, the run must have some or be cut short.
 judged AS MATERIALIZED (
@@ -88,7 +89,10 @@ workers AS (
 )
 SELECT run_id, if(trains, count(*) FILTER (trains) OVER (PARTITION BY dump, worker ORDER BY run) - 1, NULL), NULL, NULL, worker
 FROM (SELECT *, sign > 0 AND sign = max(sign) OVER (PARTITION BY dump) AS trains FROM judged)
-LEFT JOIN workers USING (dump, process);
+LEFT JOIN workers USING (dump, process)
+UNION ALL
+SELECT run_id, told_step, told_epoch, told_batch, told_worker FROM stored_runs r
+WHERE is_told AND r.dump IN (SELECT dump FROM query_table(dumps_table));
 
 -- Internal: one row per run.
 CREATE OR REPLACE TABLE run_steps (

@@ -13,10 +13,10 @@ why_candidates AS MATERIALIZED (
 why_problems AS MATERIALIZED (FROM stored_problems SEMI JOIN why_candidates USING (dump) LEFT JOIN problem_kinds USING (kind)),
 why_nodes AS MATERIALIZED (FROM ops('why_candidates')),
 why_runs AS MATERIALIZED (
-    SELECT *, lead(graph_id, 1, graph_id) OVER (whole ORDER BY run) AS next_graph, max(step) OVER whole AS last_step,
-        max(run) OVER whole AS last_run,
+    SELECT *, lead(graph_id, 1, graph_id) OVER (whole ORDER BY run) AS next_graph,
+        greatest(max(step) OVER whole, last_watched_step) AS last_step, max(run) OVER whole AS last_run,
         if(bool_or(differentiates) OVER whole, max(run) FILTER (updates) OVER whole, NULL) AS last_update
-    FROM why_candidates LEFT JOIN run_steps USING (run_id) LEFT JOIN (
+    FROM why_candidates LEFT JOIN run_steps USING (run_id) LEFT JOIN recordings() USING (dump) LEFT JOIN (
         SELECT graph_id, bool_or(phase IN ('backward', 'update')) AS differentiates,
             bool_or(phase = 'update' OR accumulates(kind, operands, phase)) AS updates
         FROM why_nodes GROUP BY graph_id
@@ -74,7 +74,7 @@ reached(dump, run) AS (SELECT dump, run FROM why_first UNION SELECT dump, src_ru
 why_tensors AS (
     SELECT dump, run, run_id, sight, step, node, slot, occurrence, timestamp, file_offset, s.graph_id, s.device, s.node_name,
         dtype, detail, advice, op_type, o.kind, o.role, o.operands, o.domain, gradient_of, layer, o.phase, forward_op,
-        is_queued IS true AS is_queued, min, max, zero_count, nan_count, element_count,
+        is_queued IS true AS is_queued, o.attributes, min, max, zero_count, nan_count, element_count,
         coalesce(muted, false) AS muted, coalesce(has_inf_or_nan, false) AS marked,
         nan_count > 0 AS has_nan, pos_inf_count > 0 AS has_pos_inf, neg_inf_count > 0 AS has_neg_inf,
         CASE WHEN has_nan THEN 'NaN' WHEN has_nan IS NULL THEN 'Inf or NaN'
@@ -119,7 +119,7 @@ why_described AS (
     LEFT JOIN spoilings('why_origins', 'why_runs', 'why_reads', 'why_uses') USING (id)
 ),
 why_faults AS MATERIALIZED (FROM faults('why_described')),
-why_firsts AS (SELECT id, dump, run, overflows FROM why_faults WHERE rank = 1 AND NOT is_input),
+why_firsts AS (SELECT id, dump, run, step, overflows FROM why_faults WHERE rank = 1 AND NOT is_input),
 why_graphs AS (SELECT DISTINCT dump, graph_id FROM why_runs),
 why_model_reads AS (FROM why_uses WHERE reads_variable(kind) AND phase = 'forward'),
 why_variables AS MATERIALIZED (FROM variable_names('why_model_reads', 'why_nodes', 'why_graphs')),
@@ -141,6 +141,14 @@ why_named AS MATERIALIZED (
     FROM causes('why_explained')
 ),
 why_stacks AS (FROM stored_stacks s SEMI JOIN why_named n ON n.graph_id = s.graph_id AND n.written_as = s.node_name),
+why_spoiled AS (
+    SELECT n.id, arg_min(v.subject, (
+        v.step, v.subject IS DISTINCT FROM n.harm.variable, v.layer IS DISTINCT FROM n.layer, v.position
+    )) AS spoiled_weight
+    FROM placed_vitals() v JOIN (SELECT n.*, r.step FROM why_named n JOIN why_runs r USING (dump, run)) n
+        ON n.dump = v.dump AND n.step = v.step
+    WHERE v.measure = 'update_norm' AND NOT isfinite(v.value) GROUP BY n.id
+),
 dropped AS (SELECT dump, min(message) AS message FROM why_problems WHERE lost = 'beginning' GROUP BY dump),
 why_rows AS (
     SELECT n.run, n.node_name, op_type, holds AS made, cause, forward_op, if(has_nan, NULL, first_nan) AS nan_node,
@@ -154,11 +162,15 @@ why_rows AS (
         ), '') AS caveat,
         n.dump, device, slot AS output_slot, occurrence, source_file, source_line, source_text,
         CASE WHEN diverged THEN 'divergence' WHEN is_input THEN 'input' ELSE 'op' END AS kind, layer, phase,
-        -- A guard may stop a step before it trains.
-        coalesce(r.step, if(harm.kind = 'guard' AND r.run > last_update, last_step + 1, NULL)) AS step,
+        -- A guard may stop a step before it trains. A recording tells that itself.
+        coalesce(r.step, if(harm.kind = 'guard' AND r.run > last_update AND r.last_watched_step IS NULL, last_step + 1, NULL)) AS step,
         r.epoch, r.batch, r.worker,
-        coalesce(if(diverged, weight.variable, NULL), v.variable, n.holder, harm.variable) AS variable,
-        input_name, NULL::BIGINT[] AS first_bad_index, cure,
+        coalesce(
+            if(diverged, weight.variable, NULL), if(n.holder IS NULL, spoiled_weight, NULL), v.variable, n.holder, harm.variable
+        ) AS variable,
+        input_name, (n.attributes -> 'first_bad_index')::BIGINT[] AS first_bad_index, cure,
+        r.last_watched_step IS NOT NULL OR first_bad_index IS NOT NULL AS is_recorded, source_function,
+        (n.attributes -> 'sample')::BIGINT AS sample, n.attributes ->> 'blank_input' AS blank_input,
         rank, path, dumps > 1 AS in_loop, reads_variable(n.kind) AND writer IS NULL AS is_read,
         if(harm.kind = 'stall', harm.stall, NULL) AS stall
     FROM why_named n
@@ -166,7 +178,7 @@ why_rows AS (
     JOIN why_runs r ON r.dump = n.dump AND r.run = coalesce(if(n.phase = 'input', used_run, NULL), n.run)
     LEFT JOIN sources('why_stacks') s ON s.dump = n.dump AND s.graph_id = n.graph_id AND s.node_name = n.written_as
     LEFT JOIN why_variables v ON v.dump = n.dump AND v.holder = coalesce(n.holder, harm.variable)
-    LEFT JOIN dropped ON dropped.dump = n.dump
+    LEFT JOIN why_spoiled ON why_spoiled.id = n.id LEFT JOIN dropped ON dropped.dump = n.dump
 )
 FROM query_table(wanted_stage);
 
@@ -181,7 +193,7 @@ WITH why_asked AS MATERIALIZED (FROM asked_runs(tensor::VARCHAR, dump::VARCHAR, 
 -- It does not once a table's name depends on a parameter.
 why_verdicts AS MATERIALIZED (FROM verdicts('why_asked' || left(typeof(dump), 0))),
 why_unharmed AS (FROM why_asked a ANTI JOIN why_verdicts v ON v.dump = a.dump)
-SELECT w.* EXCLUDE (rank, path, in_loop, is_read, stall) FROM (
+SELECT w.* EXCLUDE (rank, path, in_loop, is_read, stall, is_recorded, source_function, sample, blank_input) FROM (
     FROM why_verdicts
     UNION ALL BY NAME
     SELECT g.dump, 'unknown' AS kind, 'No harm was found, but it cannot be ruled out' AS cause,

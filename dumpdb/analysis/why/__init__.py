@@ -56,7 +56,7 @@ def _first_harmful_run(session: Session, verdict: Row) -> int:
     """The pipeline works ahead of the step that fails, and a stall begins before the step that is traced."""
     if verdict.stall is None:
         return 0 if verdict.phase == "input" else int(verdict.run)
-    query = "SELECT min(run) FROM runs WHERE dump = $dump AND step = $step"
+    query = "SELECT min(run) FROM runs WHERE dump = $dump AND step >= $step"
     return int(session.value(query, dump=verdict.dump, step=verdict.stall["since"]))
 
 
@@ -69,7 +69,9 @@ def _ask(session: Session, source: str, tensor: str | None, scope: Scope) -> Ans
 def _unharmed(session: Session, tensor: str | None, scope: Scope, set_aside: int) -> Explanation:
     source = f"gaps_of('asked', {literal(scope.dump)}::VARCHAR, {literal(scope.run)}::INTEGER) ORDER BY kind, message"
     gaps = [row.message for row in _ask(session, source, tensor, scope)]
-    explanation = Explanation([], wording.no_harm(tensor, scope, set_aside, bool(gaps)))
+    counting = "SELECT coalesce(last_watched_step + 1, 0) FROM recordings() WHERE dump = $dump AND $run IS NULL"
+    watched_steps = session.value(counting, **scope.parameters)
+    explanation = Explanation([], wording.no_harm(tensor, scope, set_aside, bool(gaps), watched_steps))
     explanation.gaps = gaps
     return explanation
 

@@ -1,7 +1,9 @@
 """The sentences for the rows of `why`."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from pathlib import PureWindowsPath
 
 from dumpdb.query.rows import Row
 from dumpdb.query.session import Scope
@@ -33,11 +35,48 @@ def headline(verdict: Row) -> str:
         verdict.epoch is not None and f"epoch {verdict.epoch}, batch {verdict.batch}",
         verdict.layer and verdict.kind != "divergence" and f"in layer {verdict.layer}",
     ]
+    stall = _stall(**verdict.stall) if verdict.stall else ""
+    if verdict.is_recorded:
+        return stall + _in_the_users_terms(verdict)
     began = "is first seen" if verdict.is_read or verdict.kind == "input" else "began"
     return (
-        f"{_stall(**verdict.stall) if verdict.stall else ''}The {verdict.made} {began} at {verdict.node_name}{op}, "
+        f"{stall}The {verdict.made} {began} at {verdict.node_name}{op}, "
         f"{', '.join(place for place in places if place)}. {verdict.cause}."
     )
+
+
+def _says_something(function: str | None) -> bool:
+    return bool(function and function.isidentifier() and function not in ("call", "__call__", "forward"))
+
+
+def _in_the_users_terms(verdict: Row) -> str:
+    """A recording knows the batch, its samples and the names of inputs and variables."""
+    when = [
+        verdict.worker is not None and f"worker {verdict.worker}",
+        verdict.epoch is not None and f"epoch {verdict.epoch}",
+        verdict.batch is not None and f"{'validation ' * (verdict.step is None)}batch {verdict.batch}",
+    ]
+    step = "outside any training step" if verdict.step is None else f"step {verdict.step}"
+    origin = "; all count from 0" * (verdict.epoch is not None)  # Keras's progress bar counts epochs from 1.
+    moment = f"{', '.join(each for each in when if each)} ({step}{origin})" if any(when) else step
+    sample = f"sample {verdict.sample}"
+    if verdict.kind == "input" and verdict.input_name:
+        what = f"{f'{sample} of ' * (verdict.sample is not None)}input `{verdict.input_name}` holds {verdict.made}"
+    else:
+        places = [
+            verdict.layer and verdict.kind != "divergence" and f"in layer `{verdict.layer}`",
+            verdict.phase == "update" and "in the update",
+            _says_something(verdict.source_function) and f"in `{verdict.source_function}`",
+            verdict.source_file and f"at {PureWindowsPath(verdict.source_file).name}:{verdict.source_line}",
+        ]
+        cause = re.sub("^(The|An?|Training) ", lambda word: word[0].lower(), verdict.cause)
+        what = ", ".join([cause, *(str(each) for each in places if each)])
+        if verdict.blank_input:
+            what = f"{sample} of input `{verdict.blank_input}` is all zeros; {what}"
+        elif verdict.sample is not None and verdict.kind != "divergence":
+            what += f", for {sample}"
+    spoils = f"; it spoils `{verdict.variable}`" if verdict.variable and verdict.kind != "divergence" else ""
+    return f"{moment[0].upper()}{moment[1:]}: {what}{spoils}."
 
 
 def _stall(since: int, skipped: int) -> str:
@@ -56,12 +95,15 @@ def reasons(harmless: Sequence[Row]) -> list[str]:
     return sentences
 
 
-def no_harm(tensor: str | None, scope: Scope, set_aside: int, has_gaps: bool) -> str:
+def no_harm(tensor: str | None, scope: Scope, set_aside: int, has_gaps: bool, watched_steps: int | None) -> str:
+    """`watched_steps` is for a whole recording."""
     if tensor:
         return f"{tensor} is not seen to be bad in {scope}."
     harmless = f" {counted(set_aside, 'bad tensor was', 'bad tensors were')} set aside as harmless." * bool(set_aside)
     if has_gaps:
         return f"No harm was found in {scope}, but it cannot be ruled out.{harmless}"
+    if watched_steps is not None:
+        return f"No NaN or infinity did harm in the {counted(watched_steps, 'step')} of {scope}.{harmless}"
     if set_aside:
         return f"No NaN or infinity does harm in {scope}.{harmless}"
     return f"No tensor in {scope} holds a NaN or an infinity."

@@ -1,0 +1,51 @@
+"""The names and schemas of a recording's files, for the recorder that writes them and for the reader."""
+
+import re
+
+import pyarrow as pa
+
+VERSION = 1
+VERSION_KEY, RUN_KEY = b"dumpdb.recording", b"dumpdb.run"
+DEBUG_OP = "RECORDED"
+
+JOURNAL, VITALS = "journal.arrows", "vitals.arrows"
+LAST_GOOD = "last_good"
+FILE = re.compile(r"(?:.*/)?(rec-[0-9a-f]+(?:-w[0-9]+)?)\.(?:journal|vitals|(?:ops|values)-[0-9]+)\.arrows", re.DOTALL)
+WEIGHTS_FILE = re.compile(rf"(?:.*/)?{LAST_GOOD}[^/]*\.(?:h5|npz|pt)", re.DOTALL)
+
+
+def ops_file(name: str, number: int) -> str:
+    return f"{name}.ops-{number:06}.arrows"
+
+
+def values_file(name: str, number: int) -> str:
+    return f"{name}.values-{number:06}.arrows"
+
+
+def _schema(**columns: pa.DataType) -> pa.Schema:
+    return pa.schema(columns, {VERSION_KEY: str(VERSION)})
+
+
+_TEXT, _INT, _LONG = pa.string(), pa.int32(), pa.int64()
+COUNTS = ("element_count", "nan_count", "pos_inf_count", "neg_inf_count", "zero_count")
+MAGNITUDES = ("min", "max", "mean", "std", "l2_norm")
+_OUTPUT = pa.struct(
+    {"slot": _INT, "dtype": _TEXT, "shape": pa.list_(_LONG), "checksum": pa.uint64()}
+    | dict.fromkeys(COUNTS, _LONG)
+    | dict.fromkeys(MAGNITUDES, pa.float64())
+    | {"values_offset": _LONG, "values_bytes": _LONG}
+)
+
+JOURNAL_SCHEMA = _schema(event=_TEXT, content=_TEXT)
+VITALS_SCHEMA = _schema(
+    step=_INT, epoch=_INT, batch=_INT, timestamp=_LONG, sheet_id=_INT, readings=pa.list_(pa.float32())
+)
+OPS_SCHEMA = _schema(
+    **dict.fromkeys(("name", "op_type", "device", "attributes", "role", "layer", "phase"), _TEXT),
+    forward_op=_INT,
+    timestamp=_LONG,
+    inputs=pa.list_(pa.struct({"index": _INT, "op": _INT, "slot": _INT})),
+    outputs=pa.list_(_OUTPUT),
+    stack=pa.list_(pa.struct({"file_path": _TEXT, "line": _INT, "function": _TEXT})),
+)
+VALUES_SCHEMA = _schema(dtype=_TEXT, shape=pa.list_(_LONG), content=pa.large_binary())

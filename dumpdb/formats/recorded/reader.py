@@ -1,0 +1,31 @@
+"""What the format offers to the indexer. Every ingest asks it to claim, so the rest is imported on first use."""
+
+from dumpdb.formats.interface import Claim, Context, Format, Part, Plan
+from dumpdb.formats.recorded import layout
+from dumpdb.formats.values import StoredTensor
+from dumpdb.sources.base import Listing, Source
+
+
+def _claim(source: Source, directory: str, listing: Listing) -> Claim:
+    names = {path: match[1] for path in listing.files if (match := layout.FILE.fullmatch(path))}
+    weights = {path for path in listing.files if layout.WEIGHTS_FILE.fullmatch(path)} if names else set()
+    return Claim([Part("recorded", directory, name) for name in sorted(set(names.values()))], names.keys() | weights)
+
+
+def _plan(part: Part, context: Context) -> Plan:
+    from dumpdb.formats.recorded.planning import plan
+
+    return plan(part, context)
+
+
+def _locate(source: Source, path: str, file_offset: int, _collision: int) -> StoredTensor:
+    from dumpdb.formats.recorded.streams import read_values
+
+    return read_values(source, path, file_offset)
+
+
+def _holds_rows(path: str) -> bool:
+    return bool(layout.FILE.fullmatch(path))
+
+
+FORMAT = Format("recordings (dumpdb run)", _claim, _plan, _locate, _holds_rows, records_source=True)

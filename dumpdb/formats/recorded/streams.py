@@ -1,0 +1,45 @@
+"""Reads the Arrow streams of a recording, as far as they are whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from dumpdb.formats.dtypes import dtype_called
+from dumpdb.formats.problems import Damaged
+from dumpdb.formats.recorded import layout
+from dumpdb.formats.values import StoredTensor, checked_shape
+from dumpdb.sources.base import Source
+
+
+@contextmanager
+def checked() -> Iterator[None]:
+    """For code that takes apart what a file holds. Arrow raises a bare OSError for some damage."""
+    try:
+        yield
+    except (pa.ArrowException, EOFError, OSError, ValueError, LookupError, TypeError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise Damaged("is cut short or damaged") from error
+
+
+def batches(source: Source, path: str, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Raises Damaged after the last whole one."""
+    with source.open(path) as file, checked():
+        stream = pa.ipc.open_stream(file)
+        if (version := int((stream.schema.metadata or {})[layout.VERSION_KEY])) > layout.VERSION:
+            raise Damaged(f"is in recording format {version}, which needs a later dumpdb", "newer_format")
+        if not stream.schema.equals(schema):
+            raise ValueError(stream.schema)
+        for batch in stream:
+            batch.validate(full=True)
+            yield batch
+
+
+def read_values(source: Source, path: str, offset: int) -> StoredTensor:
+    with source.open(path) as file, checked():
+        file.seek(offset)
+        batch = pa.ipc.read_record_batch(pa.ipc.read_message(file), layout.VALUES_SCHEMA)
+        batch.validate(full=True)
+        (row,) = batch.to_pylist()
+        return StoredTensor(dtype_called(row["dtype"]), checked_shape(row["shape"]), True, inline=row["content"])

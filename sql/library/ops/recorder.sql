@@ -1,0 +1,13 @@
+-- What the recorder adds to the ops of any framework. catalogue.sql says what each column means.
+
+INSERT INTO op_kinds (framework, op_type, kind, operands) VALUES
+    ('recorder', 'input', 'argument', NULL),
+    ('recorder', 'constant', 'constant', NULL),
+    ('recorder', 'variable', 'variable', NULL),
+    ('recorder', 'loss', 'send', NULL),
+    ('recorder', 'raise', 'discard', ['guarded']);
+
+INSERT INTO debug_ops VALUES ('recorder', 'RECORDED', 7, NULL);
+
+INSERT INTO problem_kinds VALUES ('recorder', 'unfinished_recording', 'end');
+INSERT INTO problem_kinds SELECT 'recorder', unnest(words('not_watched not_replayed')), 'sight';
