@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from dumpdb.query.datum import Datum
     from dumpdb.query.graph import Node
     from dumpdb.query.rows import Answer, Row
+    from dumpdb.recorder import Recording, record
 
 __all__ = [
     "Answer",
@@ -39,6 +40,7 @@ __all__ = [
     "Node",
     "NotFoundError",
     "QueryError",
+    "Recording",
     "Row",
     "StorageError",
     "StoreError",
@@ -46,6 +48,7 @@ __all__ = [
     "follow",
     "ingest",
     "open",
+    "record",
 ]
 
 # Imported on first use, so that a worker that only reads files never loads DuckDB.
@@ -53,6 +56,8 @@ _HOMES = {
     "ingest": "api",
     "open": "api",
     "follow": "following",
+    "record": "recorder",
+    "Recording": "recorder",
     "Database": "database",
     "Datum": "query.datum",
     "Node": "query.graph",

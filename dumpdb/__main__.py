@@ -54,13 +54,15 @@ def main() -> None:
     quick_status: list[int] = []
     # Registered first, it runs last. All that it skips is freeing the libraries, a tenth of a second.
     atexit.register(lambda: os._exit(quick_status[0]) if quick_status else None)
+    environment = dict(os.environ)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin on the cores that read.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.meta_path.insert(0, _NoPandasForLibraries())
     gc.disable()
-    from dumpdb.cli import cli, filters
+    from dumpdb.cli import cli, filters, running
 
+    running.started_with = environment
     gc.freeze()
     gc.set_threshold(200_000)
     gc.enable()

@@ -75,6 +75,11 @@ def check_search(database: Location, filter: str | find.Predicate, where: str | 
             find.check_test(session, find.Selection(filter=filter, where=where))
 
 
+def check_writable(database: Location) -> None:
+    """Raises now what an ingest would raise after hours of training."""
+    FileStore(database).connect(write=True).close()
+
+
 def list_of_roots(root: Location | Iterable[Location], more_roots: Iterable[Location]) -> list[str]:
     roots = [os.fspath(each) for each in (*([root] if isinstance(root, str | os.PathLike) else root), *more_roots)]
     if not roots or "" in roots:

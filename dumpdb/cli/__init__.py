@@ -1,6 +1,17 @@
 """The command line. A command parses its arguments, calls the Python API and prints."""
 
-from dumpdb.cli import comparing, explaining, exporting, graphs, ingesting, inspecting, querying, reporting, source  # noqa: F401  Each adds its commands.
+from dumpdb.cli import (  # noqa: F401  Each adds its commands.
+    comparing,
+    explaining,
+    exporting,
+    graphs,
+    ingesting,
+    inspecting,
+    querying,
+    reporting,
+    running,
+    source,
+)
 from dumpdb.cli.app import cli
 
 __all__ = ["cli"]

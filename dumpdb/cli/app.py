@@ -101,4 +101,4 @@ class _Commands(_Command, click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="dumpdb")
 def cli() -> None:
-    """Index TensorFlow debugger dumps into DuckDB, and find where a NaN came from."""
+    """Record training or read TensorFlow debugger dumps, index them in DuckDB, and find where a NaN came from."""

@@ -1,0 +1,1 @@
+"""The recorder. It runs inside the training process, and imports no framework that the program has not imported."""

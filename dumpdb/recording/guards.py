@@ -1,0 +1,16 @@
+"""Tells an error that was raised because of a NaN or an infinity from any other."""
+
+import re
+
+_WORDS = re.compile(
+    r"(?<![a-z/\\])(nans?|infs?|infinity|(in|non-?|is)?finite|isnan|numerics)(?![a-z/\\]|\.[a-z])", re.IGNORECASE
+)
+_UNRELATED = (AttributeError, ImportError, LookupError, NameError, OSError, SyntaxError, TypeError)
+
+
+def is_from_a_guard(error: BaseException | None) -> bool:
+    if error is None or isinstance(error, _UNRELATED):
+        return False
+    # A framework may quote a stack in its message.
+    lines = (line for line in str(error).splitlines() if not line.lstrip().startswith("File "))
+    return isinstance(error, FloatingPointError) or any(map(_WORDS.search, lines))

@@ -1,0 +1,31 @@
+"""What the user asks of the recorder."""
+
+import re
+import sys
+from dataclasses import dataclass
+
+from dumpdb.errors import InputError
+
+MEGABYTE = 1_000_000
+VALUES_MB, MEMORY_MB = 200, 4000
+
+
+class Stopped(SystemExit):
+    """Ends a program whose training is harmed. `except Exception` lets it pass, and Python prints no traceback."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: str = ""
+    keep_going: bool = False
+    values_mb: float = VALUES_MB
+    memory_mb: float = MEMORY_MB
+
+    def chosen_steps(self) -> list[range]:
+        if self.steps == "all":
+            return [range(sys.maxsize)]
+        spans = [re.fullmatch(r" *([0-9]{1,10})(?:-([0-9]{1,10}))? *", each) for each in self.steps.split(",")]
+        chosen = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
+        if self.steps and not all(chosen):
+            raise InputError(f"'{self.steps}' names no steps to record. Write them as 0,100-102 or all.")
+        return chosen

@@ -1,0 +1,1 @@
+"""The recorder's adapter for TensorFlow, and for Keras on TensorFlow."""
