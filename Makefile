@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TENSORFLOW_VENV ?= .venv-tensorflow
+OLD_TENSORFLOW_VENV ?= .venv-old-tensorflow
 LOWEST_PYTHON ?= python3.10
 LOWEST_VENV ?= .venv-lowest
 # The path of uv, to install with it and not with pip.
@@ -11,6 +12,7 @@ export UV_COMPILE_BYTECODE ?= 1
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TENSORFLOW_INSTALLED := $(TENSORFLOW_VENV)/.installed-with-tensorflow
+OLD_TENSORFLOW_INSTALLED := $(OLD_TENSORFLOW_VENV)/.installed-with-tensorflow
 LOWEST_INSTALLED := $(LOWEST_VENV)/.installed-lowest
 DEMO := build/demo
 FUZZ_SECONDS ?= 60
@@ -19,7 +21,7 @@ TENSORFLOW_JOBS ?= 2
 pip_into = $(1)/bin/python -m pip install --quiet --disable-pip-version-check
 install_into = $(if $(UV),$(UV) pip install --quiet --python $(1)/bin/python,$(call pip_into,$(1)))
 
-.PHONY: bench demo fuzz test test-lowest test-packaging test-tensorflow lint docs protos
+.PHONY: bench demo fuzz test test-lowest test-old-tensorflow test-packaging test-tensorflow lint docs protos
 .PHONY: install install-lowest install-tensorflow
 
 demo: export DUMPDB_DB := $(DEMO)/dump.duckdb
@@ -51,9 +53,15 @@ test-packaging: $(INSTALLED)
 	$(BIN)/pytest -v -m packaging tests/test_packaging.py
 
 # A process for each file, since eager execution and the kind of control flow are global to TensorFlow.
+test_each_file = printf '%s\n' $(2) | xargs -n 1 -P $(TENSORFLOW_JOBS) sh -c \
+    'report=$$($(1)/bin/python -m pytest "$$0" 2>&1); status=$$?; printf "%s\n" "$$report"; exit $$status'
+
 test-tensorflow: $(TENSORFLOW_INSTALLED)
-	printf '%s\n' tests/with_tensorflow/test_*.py | xargs -n 1 -P $(TENSORFLOW_JOBS) sh -c \
-	    'report=$$($(TENSORFLOW_VENV)/bin/python -m pytest "$$0" 2>&1); status=$$?; printf "%s\n" "$$report"; exit $$status'
+	$(call test_each_file,$(TENSORFLOW_VENV),tests/with_tensorflow/test_*.py)
+
+test-old-tensorflow: $(OLD_TENSORFLOW_INSTALLED)
+	PYTEST_ADDOPTS='-k "not finite_loss"' && export PYTEST_ADDOPTS && \
+	    $(call test_each_file,$(OLD_TENSORFLOW_VENV),$(addprefix tests/with_tensorflow/test_recorder_,loops.py verdicts.py))
 
 # FUZZ_SECONDS is for each target; FUZZ_TARGETS names some of them.
 fuzz: $(INSTALLED)
@@ -89,6 +97,12 @@ $(INSTALLED): pyproject.toml
 $(TENSORFLOW_INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(if $(wildcard $@),--clear) $(TENSORFLOW_VENV)
 	$(call install_into,$(TENSORFLOW_VENV)) --editable . psutil pytest 'tensorflow-cpu==2.22.*'
+	@touch $@
+
+# The oldest TensorFlow that the recorder supports, with a Keras of its time. It has no build for Python 3.13.
+$(OLD_TENSORFLOW_INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(if $(wildcard $@),--clear) $(OLD_TENSORFLOW_VENV)
+	$(call install_into,$(OLD_TENSORFLOW_VENV)) --editable . pytest 'tensorflow-cpu==2.16.*' 'keras==3.3.*'
 	@touch $@
 
 # Always by uv, since pip downloads release after release of the test tools to find those that fit.
