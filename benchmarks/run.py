@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks import cache
+from benchmarks import cache, recording
 from benchmarks.comparing import time_diff
 from benchmarks.processes import PROJECT, Measurement, dumpdb, measure, module, require
 from benchmarks.tables import duration, hardware, median, megabytes, peak, print_table, ratio
@@ -193,7 +193,7 @@ def timing(label: str, measurement: Measurement) -> Row:
 
 
 def parse_options() -> argparse.Namespace:
-    parts = [*WORKLOADS, "start", "huge", "queries"]
+    parts = [*WORKLOADS, "start", "huge", "queries", "recording"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, default=Path("build/bench"), metavar="DIR", help="workloads; missing ones are generated")
@@ -235,6 +235,9 @@ def main() -> None:
         if "queries" in options.only:
             tensors, rows = benchmark.queries()
             print_table(f"Queries on {tensors:,} tensors, warm cache", rows)
+        if "recording" in options.only:
+            costs = recording.costs(options.tensorflow_python, Path(scratch), options.repeats)
+            print_table("The time of a watched step over that of a plain one", costs)
 
 
 if __name__ == "__main__":
