@@ -52,14 +52,20 @@ class Gauges(ABC):
             probe = Probe(weight.name, "gradient_norm", weight.layer, weight.key, scaled_by)
             self._add_half_square(probe, self.operand(gradient), gradient.dtype)
 
-    def add_update(self, weight: Weight, before: Tensor, after: Tensor | None) -> None:
-        """`after` is None if nothing wrote to it."""
-        self._add_half_square(Probe(weight.name, "norm", weight.layer, weight.key), before, weight.dtype)
+    def add_norm(self, weight: Weight, value: Tensor) -> Tensor:
+        return self._add_half_square(Probe(weight.name, "norm", weight.layer, weight.key), value, weight.dtype)
+
+    def add_change(self, weight: Weight, change: Tensor | None) -> None:
         probe = Probe(weight.name, "update_norm", weight.layer, weight.key)
-        if after is None:
+        if change is None:
             self.add_scalar(probe, self.constant(0, tf.float32), tf.float32)
         else:
-            self._add_half_square(probe, self.op("Sub", [after, before], T=weight.dtype), weight.dtype)
+            self._add_half_square(probe, change, weight.dtype)
+
+    def add_update(self, weight: Weight, before: Tensor, after: Tensor | None) -> None:
+        """`after` is None if nothing wrote to it."""
+        self.add_norm(weight, before)
+        self.add_change(weight, None if after is None else self.op("Sub", [after, before], T=weight.dtype))
 
     def add_number(self, dial: Dial) -> None:
         self.add_scalar(Probe(dial.subject, dial.measure), self.constant(dial.number, tf.float32), tf.float32)
@@ -76,9 +82,10 @@ class Gauges(ABC):
         joined = self.op("ConcatV2", inputs, N=len(parts), T=tf.float64, Tidx=tf.int32)
         return tuple(probe for probes, _ in parts for probe in probes), joined
 
-    def _add_half_square(self, probe: Probe, operand: Tensor, dtype: DType) -> None:
+    def _add_half_square(self, probe: Probe, operand: Tensor, dtype: DType) -> Tensor:
         operand, dtype = self._widened(operand, dtype)
-        self.add_scalar(probe, self.op("L2Loss", [operand], T=dtype), dtype)
+        self.add_scalar(probe, half_square := self.op("L2Loss", [operand], T=dtype), dtype)
+        return half_square
 
     def _widened(self, operand: Tensor, dtype: DType) -> tuple[Tensor, DType]:
         if dtype.size >= tf.float32.size:

@@ -101,16 +101,28 @@ class Copy(Gauges):
         return f"{op.name}:{argument.name}:{index}"
 
     def watch_weight(self, weight: Weight, position: int) -> None:
-        before, writers = self._read_first(position, weight.dtype)
-        handle = self.operand(self._graph.inputs[position])
-        self.add_update(weight, before, self.op("ReadVariableOp", [handle, *writers], dtype=weight.dtype))
+        handle = self._graph.inputs[position]
+        writers = _writers_of(handle)
+        before = self.op("ReadVariableOp", [self.operand(handle)], dtype=weight.dtype)
+        if len(writers) == 1 and writers[0].type in ("AssignAddVariableOp", "AssignSubVariableOp"):
+            # A write would copy a value that is still to be measured, so this one waits for the norm.
+            self._hold_back(writers, self.add_norm(weight, before))
+            self.add_change(weight, self._name_of(writers[0].inputs[1]))
+            return
+        self._hold_back(writers, before)
+        after = self.op(
+            "ReadVariableOp", [self.operand(handle), *(f"^{op.name}" for op in writers)], dtype=weight.dtype
+        )
+        self.add_update(weight, before, after)
 
     def watch_dial(self, dial: Dial, positions: Mapping[int, int]) -> None:
         if dial.handle is None:
             self.add_number(dial)
         elif dial.handle._id in positions:
             dtype = private.variable_dtype(dial.handle)
-            value, _ = self._read_first(positions[dial.handle._id], dtype)
+            handle = self._graph.inputs[positions[dial.handle._id]]
+            value = self.op("ReadVariableOp", [self.operand(handle)], dtype=dtype)
+            self._hold_back(_writers_of(handle), value)
             if dial.schedule:
                 scheduling = tf.function(lambda step: tf.reduce_sum(tf.cast(dial.schedule(step), tf.float32)))
                 helper = scheduling.get_concrete_function(tf.TensorSpec((), dtype))
@@ -152,14 +164,13 @@ class Copy(Gauges):
         if tapped.probes:
             self.add_vector(tapped.probes, added[-1])
 
-    def _read_first(self, position: int, dtype: DType) -> tuple[str, list[str]]:
-        """Returns a read that comes before any write, and the control inputs that wait for them all."""
-        handle = self._graph.inputs[position]
-        value = self.op("ReadVariableOp", [self.operand(handle)], dtype=dtype)
-        writers = dict.fromkeys(op.name for op in handle.consumers() if kind_of(op.type) is not Kind.READ)
-        for name in writers:
-            self._nodes[name].input.append(f"^{value.split(':')[0]}")
-        return value, [f"^{name}" for name in writers]
+    def _hold_back(self, ops: Sequence[Operation], until: str) -> None:
+        for op in ops:
+            self._nodes[op.name].input.append(f"^{until.split(':')[0]}")
+
+
+def _writers_of(handle: Tensor) -> list[Operation]:
+    return [op for op in dict.fromkeys(handle.consumers()) if kind_of(op.type) is not Kind.READ]
 
 
 def is_kept(op: Operation) -> bool:
