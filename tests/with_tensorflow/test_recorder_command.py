@@ -10,6 +10,7 @@ import time
 import pytest
 
 import dumpdb
+from tests.support import PROJECT
 
 TRAINS = """
 import sys, time
@@ -115,3 +116,15 @@ def test_variables_beyond_the_memory_budget_give_one_warning(start):
     status, out, err = ended(start(text, *RUN, "--memory-mb", "5", "train.py"))
     assert (status, len(out.split())) == (0, 5)
     assert err.count("dumpdb:") == 1 and "Allow more with --memory-mb" in err
+
+
+def test_the_readme_shows_what_its_example_says(start):
+    readme = (PROJECT / "README.md").read_text()
+    shown = readme[readme.index("dumpdb: Epoch") :].partition("```")[0]
+    status, _, err = ended(start("", *RUN, PROJECT / "examples" / "blank_image.py"))
+    assert status == 1 and " ".join(shown.split()) in err
+
+
+def test_a_mask_that_overflows_float16_is_blamed_on_its_line(start):
+    status, _, err = ended(start("", *RUN, PROJECT / "tests/corpus/programs/verdicts/fp16_mask.py"))
+    assert status == 1 and "scores - 1e30 * padding" in err

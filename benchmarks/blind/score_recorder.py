@@ -1,0 +1,39 @@
+"""Scores `dumpdb run` on the programs of programs/, or of another directory that has a truth.json.
+
+python -m benchmarks.blind.score_recorder [DIRECTORY]
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import dumpdb
+from benchmarks.blind.judging import by_why
+
+
+def is_right(program: Path, truth: dict) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        status = subprocess.run(
+            [sys.executable, "-m", "dumpdb", "run", program], cwd=scratch, capture_output=True
+        ).returncode
+        with dumpdb.open(Path(scratch, "dump.duckdb")) as db:
+            verdict = by_why(db)
+    # A truth that names no op asks only for the line.
+    if verdict.is_right({"ops": [verdict.op_type]} | truth) and status == (truth["kind"] != "healthy"):
+        return True
+    print(f"{program.stem}: wrong with {verdict} and status {status}", flush=True)
+    return False
+
+
+def main(programs: Path) -> None:
+    truths = json.loads((programs / "truth.json").read_text())
+    with ThreadPoolExecutor(2) as pool:
+        right = sum(pool.map(is_right, [programs / f"{name}.py" for name in truths], truths.values()))
+    print(f"Right on {right} of {len(truths)}.")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1] if sys.argv[1:] else Path(__file__).with_name("programs")).resolve())
