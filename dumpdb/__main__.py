@@ -41,7 +41,7 @@ class _NoPandasForLibraries:
         importer = sys._getframe(1)
         while importer.f_back and importer.f_code.co_filename.startswith("<frozen importlib"):
             importer = importer.f_back
-        if importer.f_globals.get("__name__", "").startswith(("dumpdb.", "pyarrow.dataset")):
+        if importer.f_globals.get("__name__", "").startswith(("dumpdb.", "pyarrow.compute", "pyarrow.dataset")):
             self.refusals_left -= 1
             raise ModuleNotFoundError(name=name)
 

@@ -44,9 +44,7 @@ class Run(NamedTuple):
     fetches_info: str | None = None
     feed_keys_info: str | None = None
     graph_files: Sequence[str] = ()
-    is_told: bool = (
-        False  # Whether the reader knows where the run stands in its training, and the library need not ask.
-    )
+    is_told: bool = False  # Whether the reader knows the next four, which the library otherwise works out.
     told_step: int | None = None
     told_epoch: int | None = None
     told_batch: int | None = None

@@ -5,11 +5,14 @@ ALTER TABLE stored_nodes ADD COLUMN phase VARCHAR;
 ALTER TABLE stored_nodes ADD COLUMN forward_op VARCHAR;
 ALTER TABLE dumpdb_info ADD COLUMN library VARCHAR;
 ALTER TABLE stored_dumps ADD COLUMN replaced BOOLEAN DEFAULT false;
-ALTER TABLE stored_runs ADD COLUMN is_told BOOLEAN DEFAULT false;
+ALTER TABLE stored_runs ADD COLUMN is_told BOOLEAN;
 ALTER TABLE stored_runs ADD COLUMN told_step INTEGER;
 ALTER TABLE stored_runs ADD COLUMN told_epoch INTEGER;
 ALTER TABLE stored_runs ADD COLUMN told_batch INTEGER;
 ALTER TABLE stored_runs ADD COLUMN told_worker INTEGER;
+-- DuckDB 1.5 cannot commit if a table is altered after its rows were written, as a default would write them.
+ALTER TABLE stored_runs ALTER COLUMN is_told SET DEFAULT false;
+UPDATE stored_runs SET is_told = false;
 
 CREATE TABLE stored_gauges (
     part_id INTEGER NOT NULL, sheet_id INTEGER NOT NULL, position INTEGER NOT NULL, subject VARCHAR NOT NULL,
