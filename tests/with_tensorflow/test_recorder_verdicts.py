@@ -438,7 +438,10 @@ def test_a_nan_that_python_assigns_is_not_blamed_on_the_data(tmp_path):
 
 def test_a_fit_that_ends_stalled_counts_though_another_model_trains_after_it(tmp_path):
     def program():
-        for first in ([layers.Dense(6, use_bias=False), layers.Lambda(lambda x: ops.sqrt(x * 0))], []):
+        for first in (
+            [layers.Dense(6, use_bias=False), layers.Lambda(lambda x: ops.sqrt(x - ops.stop_gradient(x)))],
+            [],
+        ):
             model = network(*first)
             model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse")
             model.fit(*data(), batch_size=8, verbose=0)
