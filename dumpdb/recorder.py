@@ -75,7 +75,6 @@ def record(
     "0,100-102" or "all", are measured op by op. The recording is ingested in memory, or into the file `database`.
     """
     settings = Settings(steps, keep_going, values_mb, memory_mb)
-    settings.chosen_steps()
     return Recording(
         Path(os.path.abspath(directory)), settings, None if database is None else os.path.abspath(database)
     )

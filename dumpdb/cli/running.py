@@ -48,7 +48,6 @@ def run(
     from dumpdb.recording.launching import launch
 
     settings = Settings(steps, keep_going, values_mb, memory_mb)
-    settings.chosen_steps()
     name = _name_of(program)
     api.check_writable(database)
     wanted = Path(os.path.abspath(out or f"dumps/{name}"))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from dumpdb.recording.adapter import Adapter, Replayer, UnreplayableError
-from dumpdb.recording.tape import Segment, State, Window, badness, segments_of
+from dumpdb.recording.tape import Segment, State, Window, badness, new_badness, segments_of
 from dumpdb.recording.trace import Keeper, Trace
 from dumpdb.recording.vitals import Sign
 
@@ -15,11 +15,10 @@ class Replayed(NamedTuple):
     after: State
 
     def shows(self, sign: Sign) -> bool:
+        """Not for a loss or a weight, which only a verdict explains."""
         trace = self.traces[-1][0]
-        if sign.kind in ("weight", "variable"):
+        if sign.kind == "variable":
             return sign.subject in self.after and any(badness(self.after[sign.subject]))
-        if sign.kind == "loss":
-            return any(node.role == "fetch" and node.inputs[0][1].is_bad for node in trace.nodes)
         return any(sign.kind != "result" or output.node.role == "result" for output in trace.bad_outputs())
 
 
@@ -74,9 +73,7 @@ def newly_bad(before: State, after: State) -> set[Sign]:
     return {
         Sign("variable", key, is_nan)
         for key, values in after.items()
-        if any(now := badness(values))
-        for is_nan, has, had in zip((True, False), now, badness(before.get(key, values)), strict=True)
-        if has and not had
+        for is_nan in new_badness(before.get(key, values), values)
     }
 
 

@@ -61,7 +61,7 @@ class Session:
         if self._recorder and not (self._recorder.has_gaps or self.is_harmed or speaks_when_healthy or database):
             return
         try:
-            self._tell(judge(self.directory, database, self._instead_of), database, speaks_when_healthy)
+            self._tell(judge(self.directory, database, self._instead_of), speaks_when_healthy)
         except (OSError, RuntimeError) as fault:
             story = self._recorder.story if self._recorder else ""
             say(f"dumpdb: {story + chr(10) if story else ''}{self.directory} could not be ingested: {fault}")
@@ -80,7 +80,7 @@ class Session:
             recorder.gap("not_watched", _why_nothing_was_seen())
         recorder.finish()
 
-    def _tell(self, verdict: Verdict, database: str | None, speaks_when_healthy: bool) -> None:
+    def _tell(self, verdict: Verdict, speaks_when_healthy: bool) -> None:
         assert self._recorder
         if verdict.kind is None and not speaks_when_healthy:
             return

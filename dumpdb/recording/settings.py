@@ -21,6 +21,9 @@ class Settings:
     values_mb: float = VALUES_MB
     memory_mb: float = MEMORY_MB
 
+    def __post_init__(self) -> None:
+        self.chosen_steps()  # A mistake is refused before the program starts.
+
     def chosen_steps(self) -> list[range]:
         if self.steps == "all":
             return [range(sys.maxsize)]

@@ -41,6 +41,13 @@ def badness(array: NDArray[Any]) -> tuple[bool, bool]:
     return bool(np.isnan(array).any()), bool(np.isinf(array).any())
 
 
+def new_badness(before: NDArray[Any], after: NDArray[Any]) -> list[bool]:
+    """True if it has gained a NaN, and False if an infinity."""
+    if not any(now := badness(after)):
+        return []
+    return [is_nan for is_nan, has, had in zip((True, False), now, badness(before), strict=True) if has and not had]
+
+
 def size_of(state: State) -> int:
     return sum(array.nbytes for array in state.values())
 

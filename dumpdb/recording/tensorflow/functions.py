@@ -38,10 +38,9 @@ class Plan:
         if not notes_of(graph).ops and any(_has_gradients(each) for each in within):  # It was traced unwatched.
             weights = [each for each in map(weigh, graph.trainable_variables) if each and each.key in self.written]
         self.trains = bool(gradients or weights)
-        self.unwritten = list(
-            {each.key: each for each in weights if each.key in positions.keys() - self.written}.values()
-        )
-        self.updated = list({each.key: each for each in weights if each.key in self.written}.values())
+        taken = {each.key: each for each in weights if each.key in positions}.values()
+        self.unwritten = [each for each in taken if each.key not in self.written]
+        self.updated = [each for each in taken if each.key in self.written]
         self.results = [
             at
             for at, each in enumerate(graph.outputs[: self.output_count])
@@ -81,4 +80,4 @@ def _unkept_ops(graph: Graph, is_tapped: bool) -> set[str]:
 
 
 def _has_gradients(graph: Graph) -> bool:
-    return any(op.name.startswith(("gradient_tape/", "gradients/")) for op in graph.get_operations())
+    return any(op.name.startswith(graphs.GRADIENT_SCOPES) for op in graph.get_operations())

@@ -11,6 +11,7 @@ from dumpdb.recording.tensorflow.private import Graph, Operation, Tensor
 
 NESTING = (Kind.CALL, Kind.BRANCH, Kind.LOOP)
 IDENTITIES = ("Identity", "IdentityN")
+GRADIENT_SCOPES = ("gradient_tape/", "gradients/")
 _FUNCTIONS = ("f", "then_branch", "else_branch", "branches", "cond", "body")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from dumpdb.recording.adapter import UnreplayableError
-from dumpdb.recording.tape import badness
+from dumpdb.recording.tape import new_badness
 from dumpdb.recording.tensorflow import graphs, private
 from dumpdb.recording.tensorflow.kinds import Kind, kind_of
 from dumpdb.recording.tensorflow.notes import Note, notes_of
@@ -33,7 +33,7 @@ class _Step:
 
     @cached_property
     def site(self) -> Site:
-        unwatched = Note(phase="backward" if self.name.startswith(("gradient_tape/", "gradients/")) else "forward")
+        unwatched = Note(phase="backward" if self.name.startswith(graphs.GRADIENT_SCOPES) else "forward")
         stack = [(frame.filename, frame.lineno, frame.name) for frame in self.op.traceback or ()]
         return Site(
             self.name, self.op_type, self.attributes, notes_of(self.op.graph).ops.get(self.name, unwatched), stack
@@ -159,8 +159,7 @@ def _contents(handle: Value) -> Value | None:
 def _newly_bad(before: Value, after: Value | None) -> list[Value]:
     """A write has no output of its own, so the variable stands in for one if the write has spoiled it."""
     assert before.elements is not None and after and after.elements is not None
-    had, has = badness(before.elements), badness(after.elements)
-    return [after] if any(now and not then for now, then in zip(has, had, strict=True)) else []
+    return [after] if new_badness(before.elements, after.elements) else []
 
 
 def _under_xla(site: Site, inputs: Sequence[Tensor], count: int) -> list[Tensor]:

@@ -77,8 +77,8 @@ class KerasHooks:
         """A function that was traced unwatched does not tell where its loss and its gradients are."""
         if (function := getattr(model, attribute, None)) not in self._traced_here and _is_of_keras(function):
             setattr(model, attribute, None)
-        if attribute == "train_function" and not (self._watch.models and self._watch.models[0]() is model):
-            self._watch.models.append(weakref.ref(model))
+        if attribute == "train_function":
+            self._watch.model = weakref.ref(model)
 
     def _after_making(self, attribute: str, _: None, model: Any, force: bool = False) -> None:
         function = getattr(model, attribute)

@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ class Watch:
         self.recorder = recorder
         self.subjects = Names()  # Of losses and optimizers.
         self.scaled_losses: deque[tuple[Tensor, Tensor, Dial]] = deque(maxlen=8)
-        self.models: deque[Any] = deque(maxlen=1)  # A weak reference to the one that was last trained by Keras.
+        self.model: Callable[[], Any] = lambda: None  # A weak reference to the one that Keras last trained.
         self.variables, self.patches, self.gate = Variables(recorder.tape), Patches(gate.run), gate
         self.steps, self._places = Steps(recorder, self.variables), Places()
         self._calls = Calls(gate, recorder, self.steps, self.variables, self._weigh)
@@ -87,7 +87,7 @@ class Watch:
             return pipeline.trace_fault(datasets, trace, self.recorder.advice.append)
 
     def save_weights(self, state: State, stem: Path) -> list[str]:
-        return weights.save(state, stem, self.variables, self.models[0]() if self.models else None)
+        return weights.save(state, stem, self.variables, self.model())
 
     def _on_op(
         self,
