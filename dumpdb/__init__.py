@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from dumpdb.query.datum import Datum
     from dumpdb.query.graph import Node
     from dumpdb.query.rows import Answer, Row
-    from dumpdb.recorder import Recording, record
+    from dumpdb.record_block import Recording, record
 
 __all__ = [
     "Answer",
@@ -56,8 +56,8 @@ _HOMES = {
     "ingest": "api",
     "open": "api",
     "follow": "following",
-    "record": "recorder",
-    "Recording": "recorder",
+    "record": "record_block",
+    "Recording": "record_block",
     "Database": "database",
     "Datum": "query.datum",
     "Node": "query.graph",

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dumpdb
-from dumpdb.recording.guards import is_from_a_guard
+from dumpdb.recording.metrics.nan_errors import is_from_a_guard
 from tests import support
 
 

@@ -48,8 +48,8 @@ def run(
 
     The status is 1 if training was harmed, 2 if dumpdb could not start the program, and otherwise the program's own.
     """
-    from dumpdb.recorder import health_arguments
-    from dumpdb.recording.launching import launch
+    from dumpdb.record_block import health_arguments
+    from dumpdb.recording.session.launch import launch
 
     settings = Settings(steps, keep_going, values_mb, memory_mb, health_arguments(**health))
     name = _name_of(program)

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from dumpdb.recording.tape import Segment, State
-from dumpdb.recording.trace import Trace
+from dumpdb.recording.replay.buffer import Segment, State
+from dumpdb.recording.trace.ops import Trace
 
 
 class UnreplayableError(Exception):

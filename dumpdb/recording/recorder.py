@@ -7,15 +7,15 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dumpdb.recording.adapter import Adapter, UnreplayableError
-from dumpdb.recording.files import Files, RunFiles
-from dumpdb.recording.replay import Replayed, first_to_spoil, newly_bad, replay_failure, run_again
-from dumpdb.recording.runs import RunWriter
+from dumpdb.recording.metrics.activation_stats import next_survey
+from dumpdb.recording.metrics.vitals import GUARD, STALL, MetricKey, Sign, Vitals
+from dumpdb.recording.replay.buffer import Segment, State, Tape, Window, size_of
+from dumpdb.recording.replay.investigation import Replayed, first_to_spoil, newly_bad, replay_failure, run_again
+from dumpdb.recording.session.analysis_client import Verdict, judge, say
 from dumpdb.recording.settings import MEGABYTE, Settings
-from dumpdb.recording.speaking import Verdict, judge, say
-from dumpdb.recording.survey import next_survey
-from dumpdb.recording.tape import Segment, State, Tape, Window, size_of
-from dumpdb.recording.trace import Keeper, Trace
-from dumpdb.recording.vitals import GUARD, STALL, Probe, Sign, Vitals
+from dumpdb.recording.trace.ops import Trace, ValueCache
+from dumpdb.recording.trace.run_writer import RunWriter
+from dumpdb.recording.trace.writer import RecordingWriter, RunFiles
 
 _TIME_PER_LETTING_GO = 10
 _SYMPTOMS = {
@@ -29,7 +29,7 @@ _SYMPTOMS = {
 
 
 class Recorder:
-    def __init__(self, files: Files, settings: Settings, on_fault: Callable[[Exception], None]) -> None:
+    def __init__(self, files: RecordingWriter, settings: Settings, on_fault: Callable[[Exception], None]) -> None:
         self.is_harmed = self.is_looking = False
         self.is_held = False  # Other workers need this one for a while yet.
         self.has_seen_work = False
@@ -72,7 +72,9 @@ class Recorder:
     def trace_for_chosen_step(self) -> Trace:
         """Half of the budget for values is left for a failure."""
         assert self.adapter
-        return Trace(Keeper(self._settings.values_mb * MEGABYTE / 2 - self._values_spent), self.adapter.host_device())
+        return Trace(
+            ValueCache(self._settings.values_mb * MEGABYTE / 2 - self._values_spent), self.adapter.host_device()
+        )
 
     def gap(self, kind: str, message: str) -> None:
         if message not in self._gaps:
@@ -82,7 +84,7 @@ class Recorder:
     def close(
         self,
         segment: Segment,
-        probes: tuple[Probe, ...],
+        metric_keys: tuple[MetricKey, ...],
         numbers: NDArray[Any],
         trains: bool,
         has_raised: bool = False,
@@ -91,9 +93,9 @@ class Recorder:
         """Takes a segment that has run. `trace` is for a chosen step that the adapter measured as it ran."""
         is_chosen = trains and self.wants_next_step()
         segment.step = self._vitals.steps if trains else None
-        self.has_seen_work |= trains or (segment.batch is not None and bool(probes))
-        signs = self._vitals.take(probes, numbers, trains, segment.epoch, segment.batch) if probes else set()
-        if trains and probes and self.wants_survey:
+        self.has_seen_work |= trains or (segment.batch is not None and bool(metric_keys))
+        signs = self._vitals.take(metric_keys, numbers, trains, segment.epoch, segment.batch) if metric_keys else set()
+        if trains and metric_keys and self.wants_survey:
             self._next_survey = next_survey(self._next_survey)
         self.wants_survey = self._vitals.steps == self._next_survey and not self.is_harmed
         if self.is_harmed:
@@ -182,7 +184,7 @@ class Recorder:
     def _write_chosen(self, trace: Trace, segment: Segment) -> None:
         assert segment.step is not None
         later = sum(len(range(max(span.start, segment.step + 1), span.stop)) for span in self._chosen)
-        trace.keeper.shed(trace.keeper.budget / (1 + min(later, 1000)))  # Later steps need room for their layers.
+        trace.cache.shed(trace.cache.budget / (1 + min(later, 1000)))  # Later steps need room for their layers.
         self._recorded[segment.step] = self._writer.write(trace, segment)
         self._values_spent += sum(
             output.values.nbytes for node in trace.nodes for output in node.outputs if output.values is not None
@@ -204,8 +206,8 @@ class Recorder:
             last = segment or first_to_spoil(self.adapter, windows[-1], signs)
             if last.step in self._recorded:
                 self._files.withdraw(self._recorded.pop(last.step))
-            keeper = Keeper(self._settings.values_mb * MEGABYTE - self._values_spent)
-            replayed = replay_failure(self.adapter, windows, last, keeper, max(self._recorded, default=-1) + 1)
+            cache = ValueCache(self._settings.values_mb * MEGABYTE - self._values_spent)
+            replayed = replay_failure(self.adapter, windows, last, cache, max(self._recorded, default=-1) + 1)
         except UnreplayableError as obstacle:
             self._give_up(signs, last, f"It cannot be run again: {obstacle}.", None)
         except Exception as error:  # The harm stands, whatever went wrong with the replay.

@@ -1,0 +1,1 @@
+"""One adapter for each framework. No other part of dumpdb imports a framework."""

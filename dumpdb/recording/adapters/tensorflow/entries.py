@@ -1,0 +1,42 @@
+"""What the tape holds. Tensors are known by their ids, so that the tape keeps few of them alive."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dumpdb.recording.adapters.tensorflow.functions import Plan
+from dumpdb.recording.adapters.tensorflow.notes import Note
+from dumpdb.recording.adapters.tensorflow.private import Tensor
+
+
+class EagerOp(NamedTuple):
+    op_type: str
+    attributes: Sequence[Any]
+    inputs: list[int]
+    outputs: list[int]
+    note: Note
+    drawn: Sequence[Tensor] | None  # The outputs of a random op.
+    met_late: Sequence[int]  # Variables that the tape first saw after this op had written to them.
+
+
+class Call(NamedTuple):
+    plan: Plan
+    alive: Any  # What the plan refers to weakly.
+    inputs: list[int]
+    outputs: list[int]
+    kept: Sequence[Tensor]  # The tensors at the plan's tapped paths.
+    has_raised: bool = False
+
+
+class Mark(NamedTuple):
+    """Says what a tensor is."""
+
+    role: str  # loss, result or input.
+    tensor: int
+    name: str = ""
+
+
+class Raise(NamedTuple):
+    """The program ended with an error that speaks of a NaN or an infinity."""
+
+
+Entry = EagerOp | Call | Mark | Raise

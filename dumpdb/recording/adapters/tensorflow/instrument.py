@@ -1,0 +1,184 @@
+"""Copies a function with more outputs: its vitals, and what its ops could not make a second time."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from dumpdb.recording.adapters.tensorflow import graphs, private
+from dumpdb.recording.adapters.tensorflow.kinds import Kind, kind_of
+from dumpdb.recording.adapters.tensorflow.notes import OptimizerScalar, Weight, notes_of
+from dumpdb.recording.adapters.tensorflow.private import DType, Operation, Tensor
+from dumpdb.recording.adapters.tensorflow.step_metrics import MetricOps
+from dumpdb.recording.metrics.vitals import RESULT, MetricKey
+
+SUFFIX = "_watched"
+_REGROUPED = ("Add", "AddN", "AddV2", "Mul", "RealDiv", "Sub")
+_MAY_VANISH = ("Identity", "Reshape", "Sum")
+_serials = itertools.count()
+Path = tuple[str, ...]  # The names of the calls that lead to a tensor, and its own.
+
+
+class Tapped(NamedTuple):
+    """After the function's own outputs come the tensors at `paths`, and then the vector if there are probes."""
+
+    name: str
+    paths: list[Path]
+    dtypes: list[DType]
+    metric_keys: tuple[MetricKey, ...]
+
+
+class InstrumentedFunction(MetricOps):
+    """Its operands are tensors as a FunctionDef names them. The program's own ops stay as they are."""
+
+    def __init__(self, function: Any, registered: list[str]) -> None:
+        super().__init__()
+        self._graph, self._registered = function.graph, registered
+        self._definition = type(function.cached_definition)()
+        self._definition.CopyFrom(function.cached_definition)
+        self._nodes = {node.name: node for node in self._definition.node_def}
+        self._arguments: dict[str, str] = {
+            tensor.name: argument.name
+            for tensor, argument in zip(self._graph.inputs, self._definition.signature.input_arg, strict=False)
+        }
+        self._needed = graphs.needed_ops(self._graph, self._graph.outputs)
+        self._twins: dict[str, str] = {}
+        self._kept: list[tuple[Path, str, DType]] = []
+        self.helpers: list[Any] = []  # They must live as long as the copy.
+        for gradients in notes_of(self._graph).gradients:
+            self.add_gradients(gradients)
+        for op in self._graph.get_operations():
+            if kind_of(op.type) is Kind.CALL and op.name in self._nodes:
+                self._tap_call(op)
+            elif is_kept(op) and op.name in self._nodes:
+                self._kept += [((each.name,), self.operand(each), each.dtype) for each in op.outputs]
+
+    def op(self, op_type: str, inputs: Sequence[Tensor], **attributes: Any) -> Tensor:
+        node = self._definition.node_def.add(name=f"dumpdb/{len(self._definition.node_def)}", op=op_type, input=inputs)
+        for name, value in attributes.items():
+            if isinstance(value, tf.DType):
+                node.attr[name].type = value.as_datatype_enum
+            elif isinstance(value, int):
+                setattr(node.attr[name], "b" if isinstance(value, bool) else "i", value)
+            else:
+                node.attr[name].tensor.CopyFrom(value)
+        definition = private.op_def_registry.get(op_type) or private.context.get_function_def(op_type).signature
+        return f"{node.name}:{definition.output_arg[0].name}:0"
+
+    def constant(self, value: Any, dtype: DType) -> Tensor:
+        return self.op("Const", [], dtype=dtype, value=tf.make_tensor_proto(value, dtype))
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        """Grappler regroups a chain of sums or products unless a link has a second taker, and so rounds differently.
+
+        Such a link is computed a second time.
+        """
+        op = tensor.op
+        is_link = op.type in _REGROUPED + _MAY_VANISH and op in self._needed
+        if not is_link or graphs.count_takers(tensor, self._needed) > 1:
+            return self._name_of(tensor)
+        if op.type in _MAY_VANISH and op.inputs[0].shape.is_fully_defined() and op.inputs[0].shape == tensor.shape:
+            return self.operand(op.inputs[0])
+        if op.type not in _REGROUPED:
+            return self._name_of(tensor)
+        attributes = {name: op.get_attr(name) for name in ("T", "N") if name in op.node_def.attr}
+        if tensor.name not in self._twins:
+            inputs = [self.operand(each) for each in op.inputs]
+            self._twins[tensor.name] = self.op(op.type, inputs, **attributes, _unlike_the_original=True)
+        return self._twins[tensor.name]
+
+    def _name_of(self, tensor: Tensor) -> str:
+        if tensor.name in self._arguments:
+            return self._arguments[tensor.name]
+        op, index = tensor.op, tensor.value_index
+        for argument in op.op_def.output_arg:
+            count = op.get_attr(argument.number_attr) if argument.number_attr else 1
+            count = len(op.get_attr(argument.type_list_attr)) if argument.type_list_attr else count
+            if index < count:
+                break
+            index -= count
+        return f"{op.name}:{argument.name}:{index}"
+
+    def watch_weight(self, weight: Weight, position: int) -> None:
+        handle = self._graph.inputs[position]
+        writers = _writers_of(handle)
+        before = self.op("ReadVariableOp", [self.operand(handle)], dtype=weight.dtype)
+        if len(writers) == 1 and writers[0].type in ("AssignAddVariableOp", "AssignSubVariableOp"):
+            # A write would copy a value that is still to be measured, so this one waits for the norm.
+            self._hold_back(writers, self.add_norm(weight, before))
+            self.add_change(weight, self._name_of(writers[0].inputs[1]))
+            return
+        self._hold_back(writers, before)
+        after = self.op(
+            "ReadVariableOp", [self.operand(handle), *(f"^{op.name}" for op in writers)], dtype=weight.dtype
+        )
+        self.add_update(weight, before, after)
+
+    def watch_dial(self, dial: OptimizerScalar, positions: Mapping[int, int]) -> None:
+        if dial.handle is None:
+            self.add_number(dial)
+        elif dial.handle._id in positions:
+            dtype = private.variable_dtype(dial.handle)
+            handle = self._graph.inputs[positions[dial.handle._id]]
+            value = self.op("ReadVariableOp", [self.operand(handle)], dtype=dtype)
+            self._hold_back(_writers_of(handle), value)
+            if dial.schedule:
+                scheduling = tf.function(lambda step: tf.reduce_sum(tf.cast(dial.schedule(step), tf.float32)))
+                helper = scheduling.get_concrete_function(tf.TensorSpec((), dtype))
+                if helper.captured_inputs or any(op._is_stateful for op in helper.graph.get_operations()):
+                    return
+                self.helpers.append(helper)
+                value, dtype = self.op(helper.name.decode(), [value]), tf.float32
+            self.add_scalar(dial.metric_key, value, dtype)
+
+    def watch_result(self, position: int) -> None:
+        self.add_sum(MetricKey(f"{self._graph.name}:{position}", RESULT), self._graph.outputs[position])
+
+    def register(self) -> Tapped | None:
+        """None if there is nothing to add."""
+        metric_keys, vector = self.gathered()
+        outputs = [(operand, dtype) for _, operand, dtype in self._kept] + [(vector, tf.float64)] * bool(metric_keys)
+        if not outputs:
+            return None
+        signature = self._definition.signature
+        for number, (operand, dtype) in enumerate(outputs):
+            signature.output_arg.add(name=f"dumpdb_{number}", type=dtype.as_datatype_enum)
+            self._definition.ret[f"dumpdb_{number}"] = self.op("Identity", [operand], T=dtype)
+        signature.name += f"{SUFFIX}{next(_serials)}"
+        private.context.context().add_function_def(self._definition)
+        self._registered.append(signature.name)
+        return Tapped(signature.name, [path for path, _, _ in self._kept], [dtype for _, dtype in outputs], metric_keys)
+
+    def _tap_call(self, op: Operation) -> None:
+        node = self._nodes[op.name]
+        if not (
+            tapped := InstrumentedFunction(
+                self._graph._get_function(node.attr["f"].func.name), self._registered
+            ).register()
+        ):
+            return
+        first = len(node.attr["Tout"].list.type)
+        node.attr["f"].func.name = tapped.name
+        node.attr["Tout"].list.type.extend(dtype.as_datatype_enum for dtype in tapped.dtypes)
+        node.attr.pop("_output_shapes", None)
+        node.ClearField("experimental_type")
+        added = [f"{op.name}:output:{first + number}" for number in range(len(tapped.dtypes))]
+        self._kept += zip([(op.name, *path) for path in tapped.paths], added, tapped.dtypes, strict=False)
+        if tapped.metric_keys:
+            self.add_vector(tapped.metric_keys, added[-1])
+
+    def _hold_back(self, ops: Sequence[Operation], until: str) -> None:
+        for op in ops:
+            self._nodes[op.name].input.append(f"^{until.split(':')[0]}")
+
+
+def _writers_of(handle: Tensor) -> list[Operation]:
+    return [op for op in dict.fromkeys(handle.consumers()) if kind_of(op.type) is not Kind.READ]
+
+
+def is_kept(op: Operation) -> bool:
+    """A dataset or a handle is not a value that could stand in for the op."""
+    if kind_of(op.type) not in (Kind.RANDOM, Kind.OUTSIDE) or "Dataset" in op.type:
+        return False
+    return all(each.dtype != tf.resource and (each.dtype != tf.variant or "Optional" in op.type) for each in op.outputs)

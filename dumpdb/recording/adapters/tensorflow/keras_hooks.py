@@ -1,0 +1,161 @@
+"""What Keras knows and TensorFlow does not: epochs, batches, learning rates, loss scales and the names of inputs."""
+
+import inspect
+import itertools
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+from dumpdb.recording.adapters.tensorflow import private
+from dumpdb.recording.adapters.tensorflow.adapter import TensorFlowAdapter
+from dumpdb.recording.adapters.tensorflow.notes import OptimizerScalar, notes_of
+from dumpdb.recording.adapters.tensorflow.private import Tensor
+from dumpdb.recording.adapters.tensorflow.variables import is_variable
+from dumpdb.recording.hooks.patching import hide_frame
+
+_UNNAMED = re.compile(r"(input_layer|keras_tensor)(_[0-9]+)?(CLONE)*")
+
+
+class KerasHooks:
+    def __init__(self, adapter: TensorFlowAdapter) -> None:
+        self._adapter, self._steps = adapter, adapter.steps
+        self._last_fitted: int | None = None
+        self._traced_here: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def attach(self) -> None:
+        wrap, callbacks = self._adapter.patches.wrap, keras.callbacks.CallbackList
+        wrap(callbacks, "on_epoch_begin", after=self._on_epoch)
+        wrap(callbacks, "on_train_begin", before=self._before_fit)
+        wrap(callbacks, "on_train_end", before=self._after_fit)
+        for work in ("train", "test"):
+            wrap(callbacks, f"on_{work}_batch_begin", after=self._on_batch)
+            wrap(callbacks, f"on_{work}_batch_end", before=self._after_batch)
+            trainer = next(each for each in keras.Model.__mro__ if f"make_{work}_function" in vars(each))
+            attribute = f"{work}_function"
+            wrap(
+                trainer,
+                f"make_{attribute}",
+                partial(self._before_making, attribute),
+                partial(self._after_making, attribute),
+            )
+        wrap(BaseOptimizer, "apply", self._before_update, self._after_update)
+        for optimizer in (BaseOptimizer, keras.optimizers.LossScaleOptimizer):
+            wrap(optimizer, "scale_loss", after=self._on_scaled_loss)
+        wrap(keras.Function, "_run_through_graph", before=self._on_inputs)
+
+    def _on_epoch(self, _: None, callbacks: Any, epoch: int, logs: Any = None) -> None:
+        self._steps.epoch = epoch
+
+    def _before_fit(self, callbacks: Any, logs: Any = None) -> None:
+        """Only a model that is not trained further has stalled by ending in skips."""
+        if self._last_fitted not in (None, id(callbacks.model)):
+            self._adapter.recorder.end_training()
+        self._last_fitted = id(callbacks.model)
+
+    def _after_fit(self, *_: Any, **__: Any) -> None:
+        """What is trained next, such as the same model unfrozen, may use the same names again."""
+        self._steps.epoch = self._steps.batch = None
+        self._adapter.subjects.release()
+        self._adapter.variables.names.release()
+
+    def _on_batch(self, _: None, callbacks: Any, batch: int, logs: Any = None) -> None:
+        if not self._steps.has_begun:
+            self._steps.close()
+        self._steps.batch = batch
+
+    def _after_batch(self, *_: Any, **__: Any) -> None:
+        self._steps.close()
+        self._steps.batch = None
+
+    def _before_making(self, attribute: str, model: Any, force: bool = False) -> None:
+        """A function that was traced unwatched does not tell where its loss and its gradients are."""
+        if (function := getattr(model, attribute, None)) not in self._traced_here and _is_of_keras(function):
+            setattr(model, attribute, None)
+        if attribute == "train_function":
+            self._adapter.model = weakref.ref(model)
+
+    def _after_making(self, attribute: str, _: None, model: Any, force: bool = False) -> None:
+        function = getattr(model, attribute)
+        if function in self._traced_here or not _is_of_keras(function):
+            return
+        if model.steps_per_execution > 1 and hasattr(model, "_make_function"):
+            function = self._step_by_step(function, model.steps_per_execution)
+            setattr(model, attribute, function)
+        self._traced_here.add(function)
+
+    def _step_by_step(self, function: Callable[..., Any], count: int) -> Callable[..., Any]:
+        """Given a plain iterator, Keras calls its compiled step once for each batch, where the recorder can see it."""
+
+        def batches(iterator: Iterator[Any], first: Any) -> Iterator[Any]:
+            began = self._steps.batch
+            for number, batch in enumerate(itertools.chain([first], itertools.islice(iterator, count - 1))):
+                self._steps.batch = None if began is None else began + number
+                yield batch
+
+        def stepping(iterator: Iterator[Any]) -> Any:
+            try:
+                if not self._adapter.guard.is_open or not hasattr(iterator, "get_next_as_optional"):
+                    return function(iterator)
+                return function(batches(iterator, next(iterator)))
+            except BaseException as error:
+                hide_frame(error)
+                raise
+
+        return stepping
+
+    def _before_update(self, optimizer: Any, *_: Any, **__: Any) -> None:
+        rate, subject = optimizer._learning_rate, self._subject_of(optimizer)
+        if is_variable(rate):
+            dial = OptimizerScalar(subject, "learning_rate", handle=_handle(rate))
+        elif isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+            count = optimizer._iterations if hasattr(optimizer, "_iterations") else optimizer.iterations
+            dial = OptimizerScalar(subject, "learning_rate", handle=_handle(count), schedule=rate)
+        else:
+            return
+        if tf.executing_eagerly():
+            self._steps.add_dial(dial)
+        else:
+            notes_of(tf.compat.v1.get_default_graph()).dials.append(dial)
+
+    def _after_update(self, *_: Any, **__: Any) -> None:
+        if tf.executing_eagerly():
+            self._steps.end_update()
+
+    def _on_scaled_loss(self, scaled: Tensor, optimizer: Any, loss: Tensor) -> None:
+        if scaled is loss or not isinstance(loss, tf.Tensor):
+            return
+        dial = OptimizerScalar(self._subject_of(getattr(optimizer, "inner_optimizer", optimizer)), "loss_scale")
+        if hasattr(optimizer, "dynamic_scale"):
+            dial = dial._replace(handle=_handle(optimizer.dynamic_scale))
+        else:
+            dial = dial._replace(number=getattr(optimizer, "initial_scale", optimizer.loss_scale_factor))
+        self._adapter.scaled_losses.append((scaled, loss, dial))
+
+    def _on_inputs(self, function: Any, inputs: Any, *_: Any, **__: Any) -> None:
+        for described, tensor in zip(function._inputs, keras.tree.flatten(inputs), strict=False):
+            if _UNNAMED.fullmatch(described.name) or not isinstance(tensor, tf.Tensor):
+                continue
+            if tf.is_symbolic_tensor(tensor):
+                notes_of(tensor.graph).input_names.setdefault(tensor.name, described.name)
+            else:
+                self._steps.mark("input", tensor, described.name)
+
+    def _subject_of(self, optimizer: Any) -> str:
+        return self._adapter.subjects.give(id(optimizer), optimizer.name)
+
+
+def _is_of_keras(function: Any) -> bool:
+    """The program may have put a function of its own in the place of Keras's."""
+    if isinstance(function, tf.types.experimental.GenericFunction):
+        function = inspect.unwrap(function.python_function)
+    return inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith("keras.")
+
+
+def _handle(variable: Any) -> Tensor:
+    return private.components_of(variable)[0]._handle

@@ -1,0 +1,232 @@
+"""Puts what the program does on the tape, and cuts it into steps."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dumpdb.recording.adapters.tensorflow import private
+from dumpdb.recording.adapters.tensorflow.activation_stats import Seen, numbers_of, site_of
+from dumpdb.recording.adapters.tensorflow.entries import Call, EagerOp, Entry, Mark, Raise
+from dumpdb.recording.adapters.tensorflow.functions import Plan
+from dumpdb.recording.adapters.tensorflow.kinds import Kind
+from dumpdb.recording.adapters.tensorflow.notes import Gradients, Note, OptimizerScalar, Weight
+from dumpdb.recording.adapters.tensorflow.private import Tensor
+from dumpdb.recording.adapters.tensorflow.step_metrics import EagerMetricOps
+from dumpdb.recording.adapters.tensorflow.untrained import Untrained
+from dumpdb.recording.adapters.tensorflow.variables import Variables
+from dumpdb.recording.metrics.activation_stats import summarised
+from dumpdb.recording.metrics.vitals import RESULT, MetricKey
+from dumpdb.recording.recorder import Recorder
+from dumpdb.recording.replay.buffer import Segment
+from dumpdb.recording.trace.ops import Trace
+
+_ENTRY_BYTES, _INPUT_BYTES = 1000, 40
+_IDLE_ENTRIES = 20_000  # Work that trains nothing is cut after so many ops.
+_FLOATS = {each.as_datatype_enum for each in (tf.float16, tf.bfloat16, tf.float32, tf.float64)}
+_RESOURCE = tf.resource.as_datatype_enum
+
+
+class Steps:
+    def __init__(self, recorder: Recorder, variables: Variables, untrained: Untrained) -> None:
+        self.epoch: int | None = None
+        self.batch: int | None = None
+        self.has_begun = False  # Until then the program only prepares, and its scalars are no results.
+        self._recorder, self._variables, self._untrained = recorder, variables, untrained
+        self._seen: Seen = []
+        self._segment = Segment()
+        self._given_before: dict[int, Tensor] = {}
+        self.by_attributes: dict[int, tuple[Any, Note]] = {}
+        self._forget_step()
+
+    def _forget_step(self) -> None:
+        self.metrics = EagerMetricOps()
+        self.live_trace: Trace | None = None
+        self._before: dict[Weight, Tensor] = {}
+        self._unwritten: set[int] = set()
+        self._results: dict[int, tuple[str, Tensor]] = {}  # Scalars that no op has taken.
+        self._trains = self._has_tape = self.has_raised = False
+
+    def add_op(
+        self, op_type: str, kind: Kind, attributes: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], note: Note
+    ) -> None:
+        is_new = kind in (Kind.READ, Kind.WRITE) and not self._variables.is_known(inputs[0]._id)
+        if self.has_raised or (is_new and (not self.has_begun or op_type == "AssignVariableOp")):
+            return
+        late = [each._id for each in inputs if kind is Kind.WRITE and self._is_unknown_handle(each)]
+        is_used_up = kind is Kind.WRITE or any(each._datatype_enum() in _FLOATS for each in outputs)  # Not by a test.
+        drawn = outputs if kind is Kind.RANDOM else None
+        self._add(
+            EagerOp(op_type, attributes, self._take(inputs, is_used_up), self._make(outputs), note, drawn, late),
+            drawn or (),
+        )
+        self.by_attributes[id(attributes)] = attributes, note
+        if self._has_tape and outputs and self._recorder.wants_survey:
+            self._survey_op(op_type, note, outputs[0])
+        if self.has_begun and kind is Kind.PURE and note.phase == "forward":
+            for output in outputs:
+                if not output._rank() and output._datatype_enum() in _FLOATS:
+                    self._results[output._id] = str(note.stack[-1:]), output
+        if kind is Kind.WRITE and self._unwritten:
+            self._unwritten.discard(inputs[0]._id)
+            if note.phase != "update":
+                self.end_update()
+        elif self._is_overdue():
+            self.close()
+
+    def begin_call(self, plan: Plan, inputs: Sequence[Tensor]) -> list[int]:
+        if self.has_raised or (plan.trains and not self._has_tape and (self._trains or not self.has_begun)):
+            self.close()
+        self.has_begun |= plan.trains or self.batch is not None
+        if not plan.kept_paths:  # Any other must first take its batch, or draw its numbers.
+            self._survey_call(plan, inputs)
+        return self._take(inputs)
+
+    def end_call(
+        self, plan: Plan, keys: list[int], inputs: Sequence[Tensor], outputs: Sequence[Tensor], added: Sequence[Tensor]
+    ) -> None:
+        if kept := added[: len(plan.kept_paths)]:
+            self._survey_call(plan, [*inputs, *kept])
+        self._add(Call(plan, (plan.owner(), plan.graph()), keys, self._make(outputs), kept), kept)
+        self._segment.size += len(keys) * _INPUT_BYTES
+        if added and plan.tapped and plan.tapped.metric_keys:
+            if plan.updated and not (plan.unwritten or self._trains or self._has_tape or self._results):
+                self._hand_over(plan.tapped.metric_keys, added[-1], trains=True)  # A whole step, the usual case.
+                return
+            self.metrics.add_vector(plan.tapped.metric_keys, added[-1])
+        self._trains |= plan.trains
+        if plan.unwritten:
+            self._await_update(plan.unwritten)
+        if self._unwritten:
+            self._unwritten -= plan.written
+        if self.has_begun and not plan.trains:
+            self._results.update((outputs[at]._id, (f"{plan.name!r}:{at}", outputs[at])) for at in plan.results)
+        is_waiting = self._unwritten and not plan.updated if self._trains else self._has_tape or not self._results
+        if not is_waiting or self._is_overdue():
+            self.close()
+
+    def fail_call(self, plan: Plan, keys: list[int]) -> None:
+        """Whether it was a guard that ends the program, or an error that the program expects, shows later."""
+        self._add(Call(plan, (plan.owner(), plan.graph()), keys, [], (), has_raised=True))
+        self._trains |= plan.trains
+        self.has_raised = True
+
+    def obstruct(self, reason: str) -> None:
+        self._segment.obstacle = reason
+
+    def begin_tape(self) -> None:
+        is_first_replica = not getattr(threading.current_thread(), "replica_id", 0)
+        is_over = self._trains or self.has_raised or not self.has_begun or len(self._segment.entries) > _IDLE_ENTRIES
+        is_over |= bool(self._results) and not self._has_tape  # A validation is no part of the step after it.
+        if is_over and is_first_replica and not private.record.could_possibly_record():
+            self.close()
+        self.has_begun = self._has_tape = True
+
+    def add_gradients(self, gradients: Gradients) -> None:
+        self._trains = True
+        for loss in gradients.losses:
+            self.mark("loss", loss)
+        self._take([gradient for _, gradient in gradients.of_weights])
+        self.metrics.add_gradients(gradients)
+        if gradients.scale:
+            self.metrics.add_dial(gradients.scale)
+        self._await_update([weight for weight, _ in gradients.of_weights])
+
+    def add_dial(self, dial: OptimizerScalar) -> None:
+        if self._trains:
+            self.metrics.add_dial(dial)
+
+    def mark(self, role: str, tensor: Tensor, name: str = "") -> None:
+        self._add(Mark(role, self._take([tensor])[0], name))
+
+    def end_update(self) -> None:
+        if self._trains and not self._unwritten:
+            self.close()
+
+    def close(self, by_guard: bool = False, is_last: bool = False) -> None:
+        segment = self._segment
+        if not segment.entries:
+            return
+        for weight, before in self._before.items():
+            after = None if weight.key in self._unwritten else self._read(weight)
+            self.metrics.add_update(weight, before, after)
+        for key, (subject, scalar) in self._results.items():
+            self.metrics.add_sum(MetricKey(subject, RESULT), scalar)
+            segment.entries.append(Mark("result", key))
+        if by_guard:
+            segment.entries.append(Raise())
+        elif self.has_raised and not is_last:
+            segment.obstacle = "it raised an error, which the program caught"
+        metrics, trains, trace = self.metrics, self._trains and (by_guard or not self.has_raised), self.live_trace
+        self._forget_step()
+        self._hand_over(*metrics.gathered(), trains, by_guard, trace)
+
+    def _hand_over(
+        self,
+        metric_keys: tuple[MetricKey, ...],
+        vector: Tensor | None,
+        trains: bool,
+        by_guard: bool = False,
+        trace: Trace | None = None,
+    ) -> None:
+        segment, self._segment = self._segment, Segment()
+        segment.epoch, segment.batch, self._given_before = self.epoch, self.batch, segment.given
+        self.by_attributes.clear()
+        numbers = np.empty(0) if vector is None else vector._numpy()
+        seen, self._seen = self._seen, []
+        if trains and metric_keys and self._recorder.wants_survey:
+            found = summarised(seen) | dict.fromkeys(self._untrained.metric_keys(), 1.0)
+            metric_keys, numbers = (*metric_keys, *found), np.append(numbers, list(found.values()))
+        self._recorder.close(segment, metric_keys, numbers, trains, by_guard, trace)
+
+    def _survey_call(self, plan: Plan, arguments: Sequence[Tensor]) -> None:
+        if self._recorder.wants_survey and (plan.trains or self._has_tape) and not plan.initializes:
+            self._seen += plan.surveyed(arguments)
+
+    def _survey_op(self, op_type: str, note: Note, output: Tensor) -> None:
+        line = f" in line {note.stack[-1][1]}" if note.stack else ""
+        if site := site_of(op_type, op_type + line, note, output):
+            with private.record.stop_recording():
+                self._seen.append((site, numbers_of(output, site.curve).numpy().tolist()))
+
+    def _is_overdue(self) -> bool:
+        is_idle = not (self._has_tape or self._trains)
+        return self._segment.size > self._recorder.tape.share / 2 or (
+            is_idle and len(self._segment.entries) > _IDLE_ENTRIES
+        )
+
+    def _is_unknown_handle(self, tensor: Tensor) -> bool:
+        return bool(tensor._datatype_enum() == _RESOURCE) and not self._variables.is_known(tensor._id)
+
+    def _await_update(self, weights: Sequence[Weight]) -> None:
+        for weight in weights:
+            if weight not in self._before and weight.key in self._variables.in_use:
+                self._before[weight] = self._read(weight)
+                self._unwritten.add(weight.key)
+
+    def _read(self, weight: Weight) -> Tensor:
+        return private.read(self._variables.in_use[weight.key], weight.dtype)
+
+    def _add(self, entry: Entry, held: Sequence[Tensor] = ()) -> None:
+        self._segment.entries.append(entry)
+        self._segment.size += _ENTRY_BYTES + (sum(map(private.size_of, held)) if held else 0)
+
+    def _make(self, outputs: Sequence[Tensor]) -> list[int]:
+        keys = [each._id for each in outputs]
+        self._segment.made.update(keys)
+        return keys
+
+    def _take(self, inputs: Sequence[Tensor], is_used_up: bool = True) -> list[int]:
+        segment, in_use, keys = self._segment, self._variables.in_use, [each._id for each in inputs]
+        for key, tensor in zip(keys, inputs, strict=True):
+            if key in in_use or key in segment.given:
+                continue
+            if key in segment.made:
+                if is_used_up:
+                    self._results.pop(key, None)
+            elif tensor._datatype_enum() != _RESOURCE or not self._variables.use(tensor):
+                segment.given[key] = tensor
+                segment.size += 0 if key in self._given_before else private.size_of(tensor)
+        return keys

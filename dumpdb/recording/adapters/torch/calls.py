@@ -1,0 +1,148 @@
+"""What it means for a step that a module, an optimizer, a loader or a compiled function is called."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from dumpdb.recording.adapters.torch.activation_stats import Survey, takes_fast_path
+from dumpdb.recording.adapters.torch.capture import Arguments, Capture
+from dumpdb.recording.adapters.torch.entries import Call
+from dumpdb.recording.adapters.torch.kinds import Function
+from dumpdb.recording.adapters.torch.module_state import within_reach
+from dumpdb.recording.adapters.torch.pytree import leaves
+from dumpdb.recording.adapters.torch.segments import Origin
+from dumpdb.recording.adapters.torch.steps import Steps
+from dumpdb.recording.adapters.torch.variables import Variable
+from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
+from dumpdb.recording.recorder import Recorder
+
+_TRAINS_WITHIN = (
+    "An optimizer steps within a module or a function that the recorder takes as a whole, so the step is not watched. "
+    "Call it from the training loop."
+)
+
+
+class Style(Enum):
+    MODULE = auto()
+    FUNCTION = auto()
+    COMPILED = auto()
+    UPDATE = auto()
+    CHORE = auto()  # It only works on gradients.
+    LOADER = auto()
+
+
+class Begun(NamedTuple):
+    call: Call
+    is_surveyed: bool = False
+    trained: Sequence[tuple[Variable, int]] = ()  # Those that it may update, with their versions.
+
+
+class Calls:
+    def __init__(self, recorder: Recorder, steps: Steps, capture: Capture, survey: Survey) -> None:
+        self.capture = capture
+        self._recorder, self._steps, self._survey = recorder, steps, survey
+        self._expected: list[Optimizer] = []  # Those that the running call is known to use.
+        self._epochs: WeakIdDict[int] = WeakIdDict()  # By the sampler of a loader.
+
+    def begin(self, style: Style, function: Callable[..., Any], args: Any, kwargs: Any) -> Begun | None:
+        steps = self._steps
+        if style is Style.LOADER:
+            steps.before_data()
+            return None
+        if style is Style.CHORE:
+            if function.__name__ == "zero_grad":
+                steps.before_clearing()
+            return Begun(self.capture.begin_chore(function, args, kwargs)) if steps.trains else None
+        if style is Style.MODULE and _is_symbolic(args):
+            return None
+        if style is Style.UPDATE:
+            reach: list[Any] = [args[0]]
+        else:
+            steps.before_call()
+            named = (
+                [args[0]] if style is Style.MODULE else within_reach([getattr(function, "__wrapped__", None), *args])
+            )
+            reach = list({id(each): each for each in named}.values())
+        self._expected = [each for each in reach if isinstance(each, Optimizer)]
+        if style is not Style.UPDATE and self._expected:
+            steps.before_backward()
+        call = self.capture.begin_call(function, args, kwargs, reach)
+        trained = []
+        for optimizer in self._expected:
+            with torch.no_grad():
+                trained += steps.before_update(optimizer, style is Style.UPDATE)
+        is_surveyed = style is not Style.UPDATE and steps.wants_survey and not takes_fast_path(args)
+        if is_surveyed and (style is Style.COMPILED or any(_is_compiled(each.owner) for each in call.settings)):
+            self._survey.miss("compiled code")
+            is_surveyed = False
+        return Begun(call, is_surveyed, [(each, _version(each)) for each in trained])
+
+    def end(self, style: Style, begun: Begun | None, args: Any, result: Any) -> None:
+        if style is Style.LOADER:
+            self._note_batch(args[0], result)
+        elif begun:
+            self.capture.end_call(begun.call, result)
+            trained, self._expected = [each for each, _ in begun.trained], []
+            with torch.no_grad():
+                if style is Style.UPDATE:
+                    self._steps.after_update(trained)
+                elif any(_version(each) != version for each, version in begun.trained):
+                    self._steps.after_whole_step(leaves(result), trained)
+
+    def end_op(self, call: Call | None, function: Any, about: Function, arguments: Arguments, result: Any) -> None:
+        self.capture.end_op(call, function, about, arguments, result)
+        if self._steps.wants_survey and self._steps.has_graph and not self._steps.trains:
+            self._survey.look_at(function, result)
+
+    def on_new_optimizer(self, *_: Any, **__: Any) -> None:
+        self._steps.before_new_optimizer()
+
+    def on_update_by_closure(self, optimizer: Optimizer) -> None:
+        """The closure computes the gradients, so the optimizer's ops are taken one by one."""
+        self._steps.before_call()
+        self._steps.add_rate_of(optimizer)
+
+    def on_update_within_call(self, optimizer: Optimizer) -> None:
+        if not any(each is optimizer for each in self._expected):
+            self._recorder.gap("not_watched", _TRAINS_WITHIN)
+
+    def on_scaled_loss(self, scaled: Any, scaler: Any, outputs: Any) -> None:
+        if scaled is not outputs and isinstance(outputs, Tensor):
+            self._steps.add_scaled_loss(scaled, outputs, scaler.get_scale())
+
+    def on_scaled_update(self, _: Any, scaler: Any, optimizer: Optimizer, *__: Any, **___: Any) -> None:
+        if scaler.is_enabled():
+            with torch.no_grad():
+                self._steps.after_scaled_update(optimizer)
+
+    def _note_batch(self, iterator: Any, batch: Any) -> None:
+        """A trainer may read ahead, so the batch's number goes with its tensors."""
+        sampler, number = iterator._index_sampler, iterator._num_yielded - 1
+        count = (self._epochs.get(sampler) or 0) + (number == 0)
+        self._epochs.put(sampler, count)
+        named = batch.items() if hasattr(batch, "items") else [(None, batch)]
+        for name, part in named:
+            for tensor in leaves(part):
+                self._steps.history.origins.put(tensor, Origin(max(count - 1, 0), number, name and str(name)))
+
+
+def _version(variable: Variable) -> int:
+    return -1 if (tensor := variable.tensor()) is None else int(tensor._version)
+
+
+def _is_compiled(owner: Any) -> bool:
+    return isinstance(owner, Module) and bool(owner._compiled_call_impl or type(owner).__name__ == "OptimizedModule")
+
+
+def _is_symbolic(args: Sequence[Any]) -> bool:
+    """Tools that export a model or work out its shapes call it with stand-ins for tensors."""
+    return any(
+        type(each).__name__ in ("Proxy", "FakeTensor", "FunctionalTensor")
+        or (isinstance(each, Tensor) and each.is_meta)
+        for each in args
+    )

@@ -1,0 +1,85 @@
+"""What the tape holds. It avoids empty lists, since each object that lasts costs the garbage collector time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from dumpdb.recording.adapters.torch.exec_context import ExecContext
+from dumpdb.recording.adapters.torch.variables import Variable
+from dumpdb.recording.trace.ops import Frame
+
+Moment = tuple[int | None, int | None]  # An epoch and a batch.
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """Stands for a tensor that an entry makes, or that its segment is given."""
+
+    name: str | None = None
+    requires_grad: bool = False
+    moment: Moment | None = None  # For data from a loader.
+    variable: Variable | None = None  # What the tensor has become since.
+
+
+@dataclass(eq=False, slots=True)
+class Escape:
+    """A tensor with a gradient that left a call by an attribute or a hook, and not as its result."""
+
+    slot: Slot
+    node: tuple[int, int]  # Autograd's node, counted from the start of the call, and which output of it.
+    ordinal: int | None = None  # Its place among all that the call's functions give.
+
+
+@dataclass(eq=False, slots=True)
+class ModuleState:
+    """The attributes of a module or an optimizer at the time of a call."""
+
+    owner: Any
+    attributes: dict[str, Any]
+    frozen: Sequence[Tensor] = ()  # Its parameters that take no gradient.
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """Variables stand in its arguments as themselves, and all other tensors as slots."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    inputs: list[Slot]
+    conditions: ExecContext
+    stack: Sequence[Frame]
+    settings: Sequence[ModuleState] = ()
+    outputs: Sequence[Slot | None] = ()
+    written: Sequence[Slot] = ()
+    nodes: range = range(0)  # The numbers of the nodes of autograd that it made.
+    escapes: tuple[Escape, ...] = ()
+    has_raised: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Gradients:
+    """Those that the variables have, by a way that the tape cannot repeat. None stands for zeros."""
+
+    values: dict[Variable, Tensor | None]
+    is_from_peers: bool = False  # Otherwise they are left from the step before.
+
+
+@dataclass(eq=False, slots=True)
+class Received:
+    """What other workers have put into a tensor."""
+
+    target: Slot | Tensor
+    value: Tensor
+    stack: Sequence[Frame]
+
+
+@dataclass(eq=False, slots=True)
+class Mark:
+    role: str  # loss, result, skip or raise.
+    target: Slot | Tensor | None = None
+
+
+Entry = Call | Gradients | Received | Mark

@@ -1,0 +1,81 @@
+"""Reads an op's module, phase and source line off Python's stack."""
+
+import re
+from enum import Enum, auto
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from dumpdb.formats.ownership import FRAMEWORK, USER, ownerships_of
+from dumpdb.recording.trace.ops import Frame
+
+
+class _Role(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    FRAMEWORK = auto()
+    MODULE = auto()
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+_PATTERNS = {
+    _Role.MODULE: r".*/torch/nn/modules/module\.py:_call_impl",
+    _Role.FORWARD: r".*/torch/utils/checkpoint\.py:(backward|recompute_fn)",
+    _Role.BACKWARD: r".*/torch/autograd/graph\.py:_engine_run_backward",
+    _Role.UPDATE: r".*/torch/optim/optimizer\.py:wrapper",
+}
+_PROGRAM = (_Role.USER, _Role.LIBRARY)
+_roles: dict[int, tuple[_Role, CodeType]] = {}  # To hash code would take longer than to run an op.
+
+
+class StackInfo(NamedTuple):
+    modules: list[Any]  # Innermost first.
+    phase: str | None
+    stack: list[Frame]
+    is_in_program: bool  # Whether code of the program's runs within that phase, as a hook on a gradient does.
+
+
+def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
+    stack = []
+    while frame:
+        role, code = _roles.get(id(frame.f_code)) or _learn(frame.f_code)
+        if role in _PROGRAM:
+            stack.append((code.co_filename, frame.f_lineno, code.co_name))
+        frame = frame.f_back
+    return tuple(stack[::-1])
+
+
+def stack_info(frame: FrameType | None, outermost: FrameType | None) -> StackInfo:
+    modules, phase, stack, is_in_program = [], None, list[Frame](), False
+    while frame and frame is not outermost:
+        role, code = _roles.get(id(frame.f_code)) or _learn(frame.f_code)
+        if role in _PROGRAM:
+            stack.append((code.co_filename, frame.f_lineno, code.co_name))
+        elif role is _Role.MODULE:
+            modules.append(frame.f_locals["self"])
+        elif isinstance(role.value, str) and not phase:
+            phase, is_in_program = role.value, bool(stack)
+        frame = frame.f_back
+    return StackInfo(modules, phase, stack[::-1], is_in_program)
+
+
+def frames_of_program(frame: FrameType | None) -> list[FrameType]:
+    """The user's, from the outermost, and then those of libraries and frameworks but for the recorder's own."""
+    users, others = [], []
+    while frame:
+        role, code = _roles.get(id(frame.f_code)) or _learn(frame.f_code)
+        if role is _Role.USER:
+            users.append(frame)
+        elif role is _Role.LIBRARY or "keras" in code.co_filename:
+            others.append(frame)
+        frame = frame.f_back
+    return [*reversed(users), *reversed(others)]
+
+
+def _learn(code: CodeType) -> tuple[_Role, CodeType]:
+    site, ownership = f"{PurePath(code.co_filename).as_posix()}:{code.co_name}", ownerships_of([code.co_filename])
+    role = {FRAMEWORK: _Role.FRAMEWORK, USER: _Role.USER}.get(ownership[code.co_filename], _Role.LIBRARY)
+    _roles[id(code)] = next((own for own, pattern in _PATTERNS.items() if re.fullmatch(pattern, site)), role), code
+    return _roles[id(code)]

@@ -1,0 +1,223 @@
+"""Runs the tape's entries again. Meanwhile the program's variables hold copies, so that every reference finds them."""
+
+import io
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+
+from dumpdb.recording.adapter import UnreplayableError
+from dumpdb.recording.adapters.torch import exec_context, private
+from dumpdb.recording.adapters.torch.arrays import array_of, elements_of, tensor_of
+from dumpdb.recording.adapters.torch.entries import Call, Gradients, Mark, Received, Slot
+from dumpdb.recording.adapters.torch.generators import Generators
+from dumpdb.recording.adapters.torch.models import Models
+from dumpdb.recording.adapters.torch.module_state import ModuleStateSwap
+from dumpdb.recording.adapters.torch.pytree import leaves, mapped
+from dumpdb.recording.adapters.torch.tracing import NoCollectivesMode, Tracer
+from dumpdb.recording.adapters.torch.variables import Variable, Variables
+from dumpdb.recording.replay.buffer import Segment, State
+from dumpdb.recording.trace.ops import OpContext, Trace
+
+_TOOK_ANOTHER_WAY = "a module of it does something else the second time"
+
+
+class ParameterSwap:
+    """Copies of the variables, which take the place of the real ones for a while."""
+
+    def __init__(self, state: State) -> None:
+        self._first_state = state
+        self.copies: dict[Any, Tensor] = {}
+
+    def state(self) -> State:
+        return self._first_state | {key: array_of(copy, copy=True) for key, copy in self.copies.items()}
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for key, array in self._first_state.items():
+                if isinstance(key, Variable) and (tensor := key.tensor()) is not None:
+                    if key not in self.copies:
+                        self.copies[key] = tensor_of(array, tensor.device)
+                    own = tensor.data, tensor.grad, tensor.requires_grad, private.version_of(tensor)
+                    stack.callback(self._give_back, key, tensor, *own)
+                    tensor.grad, tensor.data = None, self.copies[key]
+            yield
+
+    def _give_back(
+        self, key: Variable, tensor: Tensor, data: Tensor, gradient: Tensor | None, trains: bool, version: int | None
+    ) -> None:
+        self.copies[key] = tensor.data
+        tensor.grad, tensor.data = None, data
+        tensor.grad = gradient
+        if tensor.requires_grad != trains:
+            tensor.requires_grad_(trains)
+        private.set_version(tensor, version)  # A graph of the program's may have saved it.
+
+
+class _Outputs(TorchFunctionMode):  # type: ignore[misc]
+    """Holds on to every tensor that the code of a call gets to see."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[Tensor] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        self.seen += leaves(result)
+        return result
+
+
+class Replayer:
+    def __init__(
+        self, state: State, variables: Variables, models: Models, generators: Generators, has_peers: bool
+    ) -> None:
+        self._swap, self._variables, self._models = ParameterSwap(state), variables, models
+        self._generators, self._has_peers = generators, has_peers
+        self._tracer: Tracer | None = None
+        self._values: dict[Slot, Tensor] = {}
+        self._given: dict[Any, Tensor] = {}
+        self._installed = ModuleStateSwap(self._resolve)
+
+    def state(self) -> State:
+        return self._swap.state()
+
+    def run(self, segment: Segment, trace: Trace | None = None) -> None:
+        if self._tracer and self._tracer.trace is trace:
+            self._values = {
+                slot: each.detach().requires_grad_(each.requires_grad) for slot, each in self._values.items()
+            }
+        else:
+            self._tracer, self._values = Tracer(trace, self._models) if trace else None, {}
+        self._given = segment.given
+        with exec_context.set_aside(), self._unheard(), self._swap.in_place(), ExitStack() as stack:
+            stack.callback(self._installed.undo)
+            stack.enter_context(self._generators.kept())
+            for variable, copy in self._swap.copies.items() if self._tracer else ():
+                assert self._tracer
+                self._tracer.storages.of(copy).variable = variable
+            for entry in segment.entries:
+                if isinstance(entry, Call):
+                    self._call(entry)
+                elif isinstance(entry, Gradients):
+                    self._set_gradients(entry)
+                elif isinstance(entry, Received):
+                    self._receive(self._resolve(entry.target), entry.value, OpContext(stack=entry.stack))
+                elif self._tracer:
+                    self._mark(entry, self._tracer)
+        if self._tracer:
+            segment.epoch, segment.batch = self._tracer.settle_batch((segment.epoch, segment.batch))
+
+    @contextmanager
+    def _unheard(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            if self._has_peers:
+                stack.enter_context(mock.patch.object(DistributedDataParallel, "forward", _forward_alone))
+            yield
+
+    def _resolve(self, value: Slot | Tensor) -> Tensor:
+        if isinstance(value, Tensor):
+            return value if isinstance(value, Parameter) or self._variables.get(value) else value.detach().clone()
+        if value.variable and (tensor := value.variable.tensor()) is not None:
+            return tensor
+        if value not in self._values:
+            if value not in self._given:
+                raise UnreplayableError(_TOOK_ANOTHER_WAY)
+            tensor = self._values[value] = self._given[value].clone().requires_grad_(value.requires_grad)
+            if self._tracer:
+                self._tracer.storages.of(tensor).given = value
+        return self._values[value]
+
+    def _call(self, call: Call) -> None:
+        if any(each.ordinal is None for each in call.escapes):
+            self._find_escapes(call)
+        outputs = _Outputs()
+        try:
+            result = self._run(call, self._tracer, outputs if call.escapes else nullcontext())
+        except Exception:
+            if call.has_raised:
+                return
+            raise
+        if len(tensors := leaves(result)) != len(call.outputs) and not call.has_raised:
+            raise UnreplayableError(_TOOK_ANOTHER_WAY)
+        self._values.update((slot, each) for slot, each in zip(call.outputs, tensors, strict=False) if slot)
+        self._values.update((each.slot, outputs.seen[each.ordinal or 0]) for each in call.escapes)
+        if self._tracer and getattr(call.function, "__name__", None) == "__set__":
+            self._follow_new_data(call, self._tracer)
+
+    def _run(self, call: Call, tracer: Tracer | None, mode: AbstractContextManager[Any]) -> Any:
+        args, kwargs = mapped((call.args, call.kwargs), Slot, self._resolve)
+        for setting in call.settings:
+            self._installed.install(setting)
+        listener = tracer or (NoCollectivesMode() if self._has_peers else None)
+        if tracer:
+            tracer.outer_frame, tracer.outer_stack = sys._getframe(), call.stack
+        stance = torch.compiler.set_stance("force_eager") if listener or call.escapes else nullcontext()
+        with stance, call.conditions.restored(), listener or nullcontext(), mode:
+            return call.function(*args, **kwargs)
+
+    def _find_escapes(self, call: Call) -> None:
+        """Autograd numbers its nodes as it did the first time only while no op is traced."""
+        first, outputs = private.next_node_number(), _Outputs()
+        with ParameterSwap(self.state()).in_place():
+            self._run(call, None, outputs)
+        ordinals = {
+            (each.grad_fn._sequence_nr() - first, each.output_nr): at
+            for at, each in enumerate(outputs.seen)
+            if each.grad_fn
+        }
+        for escape in call.escapes:
+            if escape.node not in ordinals:
+                raise UnreplayableError("a tensor leaves a module other than as its result, and cannot be found again")
+            escape.ordinal = ordinals[escape.node]
+
+    def _follow_new_data(self, call: Call, tracer: Tracer) -> None:
+        """`parameter.data = ...` is an update that no op shows."""
+        tensor = call.args[0]
+        if isinstance(tensor, Tensor) and not (storage := tracer.storages.of(tensor)).variable:
+            output = tracer.output_of(tensor)
+            storage.variable = self._variables.get(tensor)
+            storage.note(tensor, output, is_written=True)
+            tracer.add_write(storage, (output, elements_of(tensor)), OpContext(stack=call.stack))
+
+    def _set_gradients(self, entry: Gradients) -> None:
+        for variable, value in entry.values.items():
+            if (tensor := variable.tensor()) is None:
+                continue
+            if entry.is_from_peers and tensor.grad is not None and value is not None and not value.is_sparse:
+                self._receive(tensor.grad, value, OpContext(variable.layer, "backward"))
+            else:
+                tensor.grad = torch.zeros_like(tensor) if value is None else value.clone()
+
+    def _receive(self, tensor: Tensor, value: Tensor, place: OpContext) -> None:
+        own = self._tracer.output_of(tensor) if self._tracer else None
+        tensor.data.copy_(value)
+        if self._tracer:
+            self._tracer.add_received(tensor, own, place)
+
+    def _mark(self, mark: Mark, tracer: Tracer) -> None:
+        if mark.role == "skip":
+            for gradient in [each for each in tracer.trace.bad_outputs() if each.node.place.phase == "backward"][-1:]:
+                tracer.trace.add("skip", "skip", [(gradient, None)], place=OpContext(phase="update"))
+        elif mark.target is None:
+            tracer.trace.blame_guard(tracer.trace.bad_outputs())
+        elif mark.role != "result":
+            tracer.trace.end_in(mark.role, tracer.output_of(self._resolve(mark.target)))
+        else:
+            node = tracer.output_of(self._resolve(mark.target)).node
+            node.role = node.role or mark.role
+
+
+def _forward_alone(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    return model.module(*args, **kwargs)

@@ -1,0 +1,226 @@
+"""Cuts the program into steps. A step ends after an update, where work on the next batch begins."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dumpdb.recording.adapters.names import Names
+from dumpdb.recording.adapters.torch.activation_stats import Survey
+from dumpdb.recording.adapters.torch.arrays import is_plain, size_of
+from dumpdb.recording.adapters.torch.distributed import Peers
+from dumpdb.recording.adapters.torch.entries import Gradients, Mark, Moment, Slot
+from dumpdb.recording.adapters.torch.results import Results
+from dumpdb.recording.adapters.torch.segments import SegmentBuilder, SegmentHistory
+from dumpdb.recording.adapters.torch.step_metrics import MetricCollector, OptimizerScalar, norms_of
+from dumpdb.recording.adapters.torch.variables import Variable, Variables
+from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
+from dumpdb.recording.metrics.activation_stats import summarised
+from dumpdb.recording.metrics.vitals import MetricKey
+from dumpdb.recording.recorder import Recorder
+
+_MOST_ENTRIES = 100_000
+_MOST_REFUSALS = 100  # One step may test the losses of many heads.
+
+
+class Steps:
+    def __init__(self, recorder: Recorder, variables: Variables, survey: Survey) -> None:
+        self.history, self.metrics, self.peers = SegmentHistory(), MetricCollector(), Peers(recorder)
+        self.results = Results(variables, self.metrics)
+        self._scaled_losses: WeakIdDict[tuple[Slot | None, float, float]] = (
+            WeakIdDict()
+        )  # Each loss, its value and its scale.
+        self.moment: Moment | None = None  # If a trainer tells it.
+        self._recorder, self._variables, self._survey = recorder, variables, survey
+        self._optimizers: WeakIdDict[OptimizerScalar] = WeakIdDict()
+        self._begin()
+
+    def _begin(self) -> None:
+        self.builder = SegmentBuilder(self.history)
+        self.metrics.begin()
+        self.results.begin(self.builder)
+        self.trains = self.has_graph = self._has_stepped = False
+        self._unwritten: dict[int, Variable] | None = None  # By their addresses.
+        self._written: list[Variable] = []
+        self._unconnected: list[Variable] = []
+
+    @property
+    def wants_survey(self) -> bool:
+        return self._recorder.wants_survey and torch.is_grad_enabled()
+
+    def before_call(self) -> None:
+        if self._written:
+            self.close()
+        else:
+            self.before_data()
+
+    def before_data(self) -> None:
+        segment, results = self.builder.segment, self.results
+        is_updated = self._has_stepped or (self._written and not self._unwritten)
+        is_evaluated = results.has_read and not self.trains and (results.bad or not self.has_graph)
+        is_long = segment.size > self._recorder.tape.share / 2 or len(segment.entries) > _MOST_ENTRIES
+        has_stalled = len(results.refused) >= _MOST_REFUSALS
+        if is_updated or is_evaluated or is_long or has_stalled:
+            self.close(by_guard=has_stalled)
+
+    def before_use(self, variables: Iterable[Variable | None]) -> None:
+        """To build a graph on what has just been updated is to begin the next step."""
+        if any(each in self.metrics.updates or each in self._written for each in variables):
+            self.close()
+
+    def before_backward(self) -> None:
+        if not self.trains:
+            left = {variable: each for variable, each in self._variables.gradients().items() if variable.is_trained}
+            if left:
+                norms = norms_of([each._values() if each.is_sparse else each for each in left.values()])
+                self._keep({key: each if norm else None for (key, each), norm in zip(left.items(), norms, strict=True)})
+
+    def after_backward(self, targets: Sequence[Tensor], returned: dict[Variable, Tensor] | None = None) -> None:
+        self.trains, self._unwritten = True, None
+        self.results.refused.clear()
+        for target in targets:
+            self._add_loss(target)
+        self.builder.borrow_for(filter(None, map(self.builder.slot_of, targets)))
+        gradients = self._variables.gradients() if returned is None else returned
+        if self.peers.are_there and returned is None:
+            self._keep({**gradients}, is_from_peers=True)
+        self.metrics.add_gradients(gradients)
+        self.builder.is_origin_settled |= self.metrics.has_bad_gradient or self.metrics.shows_harm()
+
+    def after_whole_step(self, results: Sequence[Tensor], trained: Sequence[Variable]) -> None:
+        """Of a function that computes gradients and updates, the first scalar result is taken for the loss."""
+        for loss in [each for each in results if each.numel() == 1][:1]:
+            self._add_loss(loss)
+        self.metrics.add_gradients(self._variables.gradients())
+        self.after_update(trained)
+
+    def add_scaled_loss(self, scaled: Tensor, loss: Tensor, scale: float) -> None:
+        if loss.numel() == 1:
+            self._scaled_losses.put(scaled, (self.builder.slot_of(loss), loss.item(), scale))
+
+    def _add_loss(self, target: Tensor) -> None:
+        slot = self.builder.slot_of(target)
+        if scaled := self._scaled_losses.get(target):
+            slot, value, self.metrics.scale = scaled
+        elif target.numel() == 1 and target.is_floating_point():
+            value = target.item()
+        else:
+            return
+        self.metrics.add_loss(value)
+        if slot:
+            self.builder.add(Mark("loss", slot))
+
+    def before_update(self, optimizer: Optimizer, has_gradients: bool = True) -> list[Variable]:
+        """Returns those that it is going to change."""
+        trained, unmeasured = [], {}
+        for tensor in (each for group in optimizer.param_groups for each in group["params"]):
+            if not (variable := self._variables.get(tensor) or self._adopt(tensor)):
+                continue
+            if tensor.grad is not None or (tensor.requires_grad and not has_gradients):
+                trained.append(variable)
+                if variable not in self.metrics.gradients and tensor.grad is not None:
+                    unmeasured[variable] = tensor.grad
+            elif tensor.requires_grad and not variable.is_trained:
+                self._unconnected.append(variable)
+        self.metrics.add_gradients(unmeasured)
+        self.metrics.hold(trained)
+        self.add_rate_of(optimizer)
+        return trained
+
+    def after_update(self, trained: Sequence[Variable]) -> None:
+        self._has_stepped = self.trains = True
+        for variable in trained:
+            variable.is_trained = True
+        self.metrics.add_updates(trained)
+        if self.metrics.shows_harm():
+            self.close()
+
+    def after_scaled_update(self, optimizer: Optimizer) -> None:
+        if self.trains and self._optimizers.get(optimizer) not in self.metrics.rates:
+            self.after_update(self.before_update(optimizer))
+
+    def add_rate_of(self, optimizer: Optimizer) -> None:
+        self.add_rate(optimizer, max(float(group.get("lr") or 0) for group in optimizer.param_groups))
+
+    def add_rate(self, optimizer: Any, rate: float, name: str | None = None) -> None:
+        if not (scalar := self._optimizers.get(optimizer)):
+            names = Names()
+            for _, other in self._optimizers.items():
+                names.give(other.key, other.subject)
+            self._optimizers.put(
+                optimizer, scalar := OptimizerScalar(names.give(None, name or type(optimizer).__name__), object())
+            )
+        self.metrics.rates[scalar] = rate
+
+    def before_write(self, targets: Iterable[Tensor]) -> None:
+        """An update may be written out op by op, on a variable or on any view of it."""
+        if self._unwritten is None:
+            waiting = ((each, each.tensor()) for each in self.metrics.gradients if each not in self.metrics.updates)
+            self._unwritten = {tensor.data_ptr(): each for each, tensor in waiting if tensor is not None}
+        for target in filter(is_plain, targets) if self._unwritten else ():
+            if target.data_ptr() in self._unwritten:
+                if not self._written:
+                    self.metrics.hold(self._unwritten.values())
+                self._written.append(variable := self._unwritten.pop(target.data_ptr()))
+                variable.is_trained = True
+
+    def before_clearing(self) -> None:
+        """To throw bad gradients away is to skip the update."""
+        if not (self.metrics.updates or self._written) and self.metrics.has_bad_gradient:
+            self.expect_update()
+
+    def expect_update(self) -> None:
+        """All that have a gradient count as updated, so that it shows if they are not."""
+        with torch.no_grad():
+            self.before_write([each.tensor() for each in self.metrics.gradients])
+
+    def before_new_optimizer(self) -> None:
+        """In a sweep the tape would keep the last model alive, on its device."""
+        self.before_data()
+        if not self.has_graph and self._recorder.may_let_go:
+            self.close()
+            self.history.builders.clear()
+            self._recorder.let_go()
+            self.metrics.sweep()
+
+    def close(self, by_guard: bool = False) -> None:
+        if not self.builder.segment.entries:
+            return
+        self.before_clearing()
+        with torch.no_grad():
+            self.metrics.add_updates(self._written)
+        metric_keys, numbers = self.metrics.gathered()
+        trains, is_shared = self.trains or (by_guard and self.has_graph), self.metrics.spoils_weights()
+        more = self.results.bad
+        if self.trains and self._recorder.wants_survey:
+            more = summarised(self._survey.seen) | dict.fromkeys(self._untrained(), 1.0) | more
+        if more:
+            metric_keys, numbers = (*metric_keys, *more), np.append(numbers, list(more.values()))
+        if self.metrics.has_bad_gradient and self.metrics.updates and not any(self.metrics.updates.values()):
+            self.builder.add(Mark("skip"))
+        if by_guard:
+            self.builder.add(Mark("raise", *self.results.refused[:1]))
+        segment = self.builder.close()
+        if self.moment:
+            segment.epoch, segment.batch = self.moment
+        self._survey.seen.clear()
+        self._begin()
+        self._recorder.close(segment, metric_keys, numbers, trains, by_guard)
+        self.peers.agree_on_stop(trains, is_shared)
+
+    def _untrained(self) -> list[MetricKey]:
+        return [MetricKey(each.name, "unconnected", each.layer) for each in self._unconnected if not each.is_trained]
+
+    def _adopt(self, tensor: Tensor) -> Variable | None:
+        variable = self._variables.meet(tensor)
+        if slot := self.builder.slot_of(tensor):
+            slot.variable = variable
+        return variable
+
+    def _keep(self, gradients: dict[Variable, Tensor | None], is_from_peers: bool = False) -> None:
+        copies = {key: None if each is None else each.detach().clone() for key, each in gradients.items()}
+        self.builder.add(Gradients(copies, is_from_peers))
+        self.builder.segment.size += sum(size_of(each) for each in copies.values() if each is not None)

@@ -1,0 +1,192 @@
+"""Adds ops to a trace as they are run."""
+
+import re
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dumpdb.recording.adapter import UnreplayableError
+from dumpdb.recording.adapters.torch import private
+from dumpdb.recording.adapters.torch.arrays import elements_of, is_bad, is_plain
+from dumpdb.recording.adapters.torch.entries import Moment
+from dumpdb.recording.adapters.torch.models import Models
+from dumpdb.recording.adapters.torch.op_context import stack_info
+from dumpdb.recording.adapters.torch.operators import Part, parts_of
+from dumpdb.recording.adapters.torch.pytree import leaves
+from dumpdb.recording.adapters.torch.storages import Storage, Storages
+from dumpdb.recording.trace.ops import NOWHERE, Frame, Node, OpContext, Output, Trace
+
+_UNSET = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
+_SILENT = {"detach", "alias", "_local_scalar_dense", "lift_fresh", "is_same_size"}
+_COLLECTIVE = re.compile(r"_?c10d.*")
+Operand = tuple[Output, NDArray[Any] | None]
+
+
+class NoCollectivesMode(private.DispatchMode):  # type: ignore[misc]
+    """The other workers take no part in a replay."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _COLLECTIVE.fullmatch(operator.namespace):
+            raise UnreplayableError("a module of it exchanges tensors with other workers")
+        return operator(*args, **(kwargs or {}))
+
+
+class Tracer(NoCollectivesMode):
+    def __init__(self, trace: Trace, models: Models) -> None:
+        super().__init__()
+        self.trace, self.storages = trace, Storages()
+        self.outer_frame: FrameType | None = None  # Past it, the stack is that of the entry.
+        self.outer_stack: Sequence[Frame] = ()
+        self._models = models
+        self._forward_ops: dict[int, Node] = {}  # By the numbers of autograd's nodes.
+        self._next_number = private.next_node_number()
+        self._moments: dict[Output, Moment] = {}
+        self._reads: dict[tuple[Any, ...], Output] = {}
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        parts = parts_of(operator, args, kwargs or {}) if hasattr(operator, "_schema") else []
+        if not parts or parts[0].op_type in _SILENT or operator.namespace in ("profiler", "prim"):
+            return super().__torch_dispatch__(operator, types, args, kwargs)
+        place, forward = self._place(parts[0])
+        with torch._C.DisableTorchFunction():
+            operands = [self._operands(part, place) for part in parts]
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
+        with torch._C.DisableTorchFunction():
+            outputs = leaves(result)
+            if _UNSET.fullmatch(parts[0].op_type) and is_plain(result):
+                result.zero_()  # Whatever was in that memory is no value of the program's.
+            for part, given in zip(parts, operands, strict=True):
+                own = outputs if part.position is None else outputs[part.position : part.position + 1]
+                self._add(part, given, own, place, forward)
+        return result
+
+    def output_of(self, tensor: Tensor, place: OpContext = NOWHERE) -> Output:
+        storage = self.storages.of(tensor)
+        output, writes = storage.sources_of(tensor)
+        if storage.variable and not storage.writes and (output is None or output.node.op_type == "read"):
+            return self._read(storage, tensor, place)
+        if output and not writes:
+            return output
+        values = elements_of(tensor)
+        if output is None and not writes:
+            given = storage.given
+            output = self.trace.take_in(values, given.name if given else None, place, is_assigned=not given)
+            if given and given.moment and output.node.role == "feed":
+                self._moments.setdefault(output, given.moment)
+        else:
+            sources = [(each, None) for each in (output, *writes) if each]
+            output = self.trace.add(_name(place, "alias"), "alias", sources, [values], place).outputs[0]
+        storage.note(tensor, output)
+        return output
+
+    def add_received(self, tensor: Tensor, own: Output | None, place: OpContext) -> None:
+        name = _name(place, "all_reduce")
+        node = self.trace.add(name, "all_reduce", [(own, None)] if own else [], [elements_of(tensor)], place)
+        self.storages.of(tensor).note(tensor, node.outputs[0], is_written=True)
+
+    def settle_batch(self, otherwise: Moment) -> Moment:
+        """Of several batches in one run, the one that a bad ending comes from. Only its data keep their plain names."""
+        if len(set(self._moments.values())) < 2:
+            return otherwise
+        endings = (each for each in self.trace.nodes if each.role in ("fetch", "result") or each.op_type == "raise")
+        node = next((each for each in endings if _bad_sources(each)), None)
+        while node and (sources := _bad_sources(node)):
+            node = max(sources, key=lambda each: each.has_nan).node
+        feeds = [feed for feed, _ in self.trace.feeds_of(node) if feed in self._moments] if node else []
+        moment = self._moments[feeds[-1]] if feeds else otherwise
+        for feed, other in self._moments.items():
+            if other != moment:
+                feed.node.name = f"batch{other[1]}/{feed.node.attributes.get('input_name', 'input')}"
+        return moment
+
+    def _place(self, part: Part) -> tuple[OpContext, Node | None]:
+        found = stack_info(sys._getframe(2), self.outer_frame)
+        layer, stack = next(filter(None, map(self._models.layer_of, found.modules)), None), found.stack
+        place = OpContext(layer, found.phase or "forward", [*self.outer_stack, *stack])
+        if found.phase == "backward":
+            running = private.running_node()
+            forward = self._forward_ops.get(running._sequence_nr()) if running else None
+            if forward:
+                place = place._replace(layer=forward.place.layer)
+                place = place if found.is_in_program else place._replace(stack=forward.place.stack)
+            return place, None if found.is_in_program else forward
+        if not found.phase and not found.modules and self._works_on_gradients(part):
+            place = place._replace(phase="update")
+        return place, None
+
+    def _works_on_gradients(self, part: Part) -> bool:
+        """As clipping and unscaling do. A penalty on gradients builds a graph of its own."""
+        tensors = [each for each in part.operands if isinstance(each, Tensor)]
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            return False
+        sources = (self.storages.of(each).sources_of(each) for each in tensors)
+        made = (each for output, writes in sources for each in (output, *writes) if each)
+        return any(each.node.place.phase in ("backward", "update") and each.node.op_type != "read" for each in made)
+
+    def _operands(self, part: Part, place: OpContext) -> list[Operand]:
+        if self.trace.is_full and not any(is_bad(each) for each in part.operands if isinstance(each, Tensor)):
+            return []
+        operands: list[Operand] = []
+        for each in part.operands:
+            if isinstance(each, Tensor):
+                is_changed = any(each is written for written in part.written)
+                operands.append((self.output_of(each, place), elements_of(each, copy=is_changed)))
+            else:
+                operands.append((self._number(value := np.array(each), place), value))
+        return operands
+
+    def _number(self, value: NDArray[Any], place: OpContext) -> Output:
+        """A NaN in Python is likelier to have been read from a tensor than to stand in the program."""
+        if np.isnan(value) and (earlier := [each for each in self.trace.bad_outputs() if each.has_nan]):
+            return self.trace.add(_name(place, "alias"), "alias", [(earlier[-1], None)], [value], place).outputs[0]
+        return self.trace.add("constant", "constant", outputs=[value], place=place).outputs[0]
+
+    def _add(
+        self, part: Part, given: list[Operand], outputs: list[Tensor], place: OpContext, forward: Node | None
+    ) -> None:
+        written = set(map(id, part.written))
+        outputs = [*outputs, *(each for each in part.written if not any(each is output for output in outputs))]
+        if self.trace.is_full and not given and not any(map(is_bad, outputs)):
+            return
+        device = next((str(each.device) for each in outputs), None)
+        values = list(map(elements_of, outputs))
+        node = self.trace.add(_name(place, part.op_type), part.op_type, given, values, place, device, part.attributes)
+        node.forward = forward
+        # Autograd makes its node before the op runs.
+        number = private.next_node_number()
+        self._forward_ops |= dict.fromkeys(range(self._next_number, number), forward or node)
+        self._next_number = number
+        for tensor, output, elements in zip(outputs, node.outputs, values, strict=True):
+            storage = self.storages.of(tensor)
+            storage.note(tensor, output, is_written=id(tensor) in written)
+            if storage.variable and id(tensor) in written:
+                self.add_write(storage, (output, elements), place)
+
+    def add_write(self, storage: Storage, value: Operand, place: OpContext) -> None:
+        assert storage.variable
+        holder = self.trace.holder(storage.variable, storage.variable.name)
+        self.trace.add(f"{storage.variable.name}/write", "write", [(holder, None), value], place=place).writes = True
+
+    def _read(self, storage: Storage, tensor: Tensor, place: OpContext) -> Output:
+        assert storage.variable
+        key = storage.variable, place.layer, place.phase == "update", tensor.shape, tensor.storage_offset()
+        if key not in self._reads:
+            holder, name = self.trace.holder(storage.variable, storage.variable.name), f"{storage.variable.name}/read"
+            self._reads[key] = self.trace.add(name, "read", [(holder, None)], [elements_of(tensor)], place).outputs[0]
+        return self._reads[key]
+
+
+def _bad_sources(node: Node) -> list[Output]:
+    """Those inputs that come from data."""
+    return [each for _, each in node.inputs if each.is_bad and each.node.feeds]
+
+
+def _name(place: OpContext, op_type: str) -> str:
+    scope = place.phase if place.phase != "forward" else None
+    return "/".join(filter(None, [scope, place.layer, op_type]))

@@ -1,0 +1,34 @@
+"""What is known of the program's objects, without keeping them alive or asking them whether they are equal."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+Fact = TypeVar("Fact")
+
+
+class WeakIdDict(Generic[Fact]):
+    __slots__ = ("_limit", "_rows")
+
+    def __init__(self) -> None:
+        self._rows: dict[int, tuple[weakref.ref[Any], Fact]] = {}
+        self._limit = 1000
+
+    def get(self, owner: object) -> Fact | None:
+        row = self._rows.get(id(owner))
+        return row[1] if row and row[0]() is owner else None
+
+    def put(self, owner: object, fact: Fact) -> None:
+        self._rows[id(owner)] = weakref.ref(owner), fact
+        if len(self._rows) > self._limit:
+            self.sweep()
+
+    def drop(self, owner: object) -> None:
+        self._rows.pop(id(owner), None)
+
+    def sweep(self) -> None:
+        self._rows = {key: row for key, row in self._rows.items() if row[0]() is not None}
+        self._limit = 1000 + 2 * len(self._rows)
+
+    def items(self) -> Iterator[tuple[Any, Fact]]:
+        return ((owner, fact) for reference, fact in list(self._rows.values()) if (owner := reference()) is not None)

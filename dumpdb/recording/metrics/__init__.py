@@ -1,0 +1,1 @@
+"""The numbers that are read in every step, and the triggers that they set off."""

@@ -1,0 +1,1 @@
+"""One recording from start to end: the launch, the import hook, child processes and the analysis process."""

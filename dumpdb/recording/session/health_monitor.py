@@ -1,0 +1,56 @@
+"""Decides when to ask `health` about a running job, and tells each warning once. It knows no rule."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+from dumpdb.recording.session.analysis_client import Finding, say
+
+_FEWEST_STEPS = 4
+_FIRST_PAUSE = 2.0
+_TIME_PER_QUESTION = 200  # In the long run the program has this many times as long as a question takes.
+_SURGE = 3
+_LEFT_TO_THE_VERDICT = "not_finite"
+
+
+class HealthMonitor:
+    """It asks at growing intervals, and sooner if a level has surged since it last asked."""
+
+    def __init__(self, ask: Callable[[], Sequence[Finding]]) -> None:
+        self.told: set[str] = set()
+        self.is_on = True
+        self._ask = ask
+        self._lows: dict[str, float] = {}
+        self._has_surged = False
+        self._steps_asked = _FEWEST_STEPS - 1
+        self._pause, self._surge_pause = 0.0, _FIRST_PAUSE
+        self._longest_pause, self._asked_at = math.inf, -math.inf
+
+    def see(self, steps: int, levels: Mapping[str, float]) -> None:
+        """Takes the number of steps so far, and the levels of the latest. It returns at once."""
+        for measure, level in levels.items():
+            self._has_surged |= level > _SURGE * self._lows.get(measure, math.inf)
+            self._lows[measure] = min(level or math.inf, self._lows.get(measure, math.inf))
+        waited = time.monotonic() - self._asked_at
+        is_early = self._has_surged and self._surge_pause < waited < self._pause
+        if self.is_on and steps > self._steps_asked and (is_early or waited > self._pause):
+            if is_early:
+                self._surge_pause = min(1.5 * self._surge_pause, self._longest_pause / 4)
+            else:
+                self._pause = min(4 * max(self._pause, _FIRST_PAUSE), self._longest_pause)
+            self._lows, self._has_surged, self._asked_at, self._steps_asked = {}, False, math.inf, steps
+            self.see(steps, levels)
+            threading.Thread(target=self._ask_and_tell, name="dumpdb-health", daemon=True).start()
+
+    def _ask_and_tell(self) -> None:
+        began = time.monotonic()
+        with suppress(OSError, RuntimeError):  # The question at the end will say what is wrong.
+            for finding in self._ask():
+                is_new = finding.cause not in (*self.told, _LEFT_TO_THE_VERDICT)
+                if self.is_on and finding.severity == "warning" and is_new:
+                    self.told.add(finding.cause)
+                    say(f"\ndumpdb: Warning: {finding.line}")
+        self._asked_at = time.monotonic()
+        self._longest_pause = _TIME_PER_QUESTION * (self._asked_at - began)

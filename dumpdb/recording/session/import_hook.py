@@ -1,0 +1,53 @@
+"""Tells when the program has imported a framework."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Collection
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from dumpdb.recording.hooks.patching import hide_frame
+
+
+class ImportHook:
+    """Frameworks import each other, so it waits for the outermost."""
+
+    def __init__(self, names: Collection[str], on_import: Callable[[], None]) -> None:
+        self._names, self._on_import = set(names), on_import
+        self._depth = 0
+
+    def start(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def stop(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        if name not in self._names:
+            return None
+        self._names.remove(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._names.add(name)
+        loader = spec.loader if spec else None
+        if loader is None:
+            return spec
+        original = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            del loader.exec_module
+            self._depth += 1
+            try:
+                original(module)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            finally:
+                self._depth -= 1
+            if not self._depth:
+                self._on_import()
+
+        loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec

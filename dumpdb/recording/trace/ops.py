@@ -1,0 +1,248 @@
+"""The ops of one run with the statistics of their outputs, as an adapter hands them over."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dumpdb.formats import moments
+from dumpdb.formats.dtypes import dtype_called
+from dumpdb.formats.values import checksum
+
+Frame = tuple[str, int, str]
+HEALTHY_OPS = 100_000  # Past this many, only the ops that meet a bad value are added.
+
+
+class OpContext(NamedTuple):
+    layer: str | None = None
+    phase: str = "forward"
+    stack: Sequence[Frame] = ()  # Outermost first.
+
+
+NOWHERE = OpContext()
+
+
+class Priority(IntEnum):
+    """Values are given up in this order."""
+
+    OTHER, LAYER_OUTPUT, ORIGIN, BATCH = range(4)
+
+
+@dataclass(eq=False, slots=True)
+class Output:
+    node: "Node"
+    slot: int
+    dtype: str | None = None  # None for what has no elements to look at, such as a handle.
+    shape: tuple[int, ...] = ()
+    statistics: tuple[float | None, ...] = ()  # Those of layout.COUNTS and layout.MAGNITUDES.
+    has_nan: bool = False
+    is_bad: bool = False
+    first_bad_index: tuple[int, ...] = ()
+    digest: int | None = None
+    is_used: bool = False
+    values: NDArray[Any] | None = None
+    worth: int = -1
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    name: str
+    op_type: str
+    device: str
+    place: OpContext
+    attributes: dict[str, Any]
+    inputs: list[tuple[int, Output]]
+    role: str | None = None
+    forward: "Node | None" = None
+    writes: bool = False
+    outputs: list[Output] = field(default_factory=list)
+    feeds: int = 0  # One bit for each of the trace's feeds that it comes from.
+
+
+class ValueCache:
+    """Holds on to the values that are worth most, within a budget that several traces may share."""
+
+    def __init__(self, budget: float) -> None:
+        self.budget, self.size = budget, 0
+        self._heap: list[tuple[int, int, Output]] = []
+        self._order = itertools.count()
+
+    def offer(self, output: Output, values: NDArray[Any], worth: int) -> None:
+        if worth <= output.worth or values.nbytes > self.budget or values.dtype == object:
+            return
+        if output.values is None:
+            output.values = values if values.flags.owndata else values.copy()  # The program may yet change it.
+            self.size += values.nbytes
+        output.worth = worth
+        heapq.heappush(self._heap, (worth, -next(self._order), output))
+        self.shed(self.budget, worth=math.inf)
+
+    def shed(self, size: float, worth: float = Priority.OTHER) -> None:
+        """Gives up values of at most this worth, until the rest fit in `size`."""
+        while self.size > size and self._heap[0][0] <= worth:
+            least_worth, _, least = heapq.heappop(self._heap)
+            if least.worth == least_worth and least.values is not None:
+                self.size -= least.values.nbytes
+                least.values, least.worth = None, -1
+
+
+class Trace:
+    def __init__(self, cache: ValueCache, device: str, is_failing: bool = False) -> None:
+        self.nodes: list[Node] = []
+        self.feeds: list[tuple[Output, set[int]]] = []  # Each with its samples that are all zeros.
+        self.device = device
+        self.cache, self._bonus = cache, len(Priority) * is_failing
+        self._holders: dict[Hashable, Output] = {}
+        self._bad_by_digest: dict[int | None, Output] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.nodes) >= HEALTHY_OPS
+
+    def add(
+        self,
+        name: str,
+        op_type: str,
+        inputs: Sequence[tuple[Output, NDArray[Any] | None]] = (),
+        outputs: Sequence[NDArray[Any] | None] = (),
+        place: OpContext = NOWHERE,
+        device: str | None = None,
+        attributes: dict[str, Any] | None = None,
+    ) -> Node:
+        """Each input comes with its values, which are kept if they turn out to matter."""
+        given = [(index, output) for index, (output, _) in enumerate(inputs)]
+        node = Node(name, op_type, device or self.device, place, attributes or {}, given)
+        node.outputs = [_measured(Output(node, slot), values) for slot, values in enumerate(outputs)]
+        self.nodes.append(node)
+        is_origin = makes_bad(node)
+        for output, values in inputs:
+            output.is_used = True
+            node.feeds |= output.node.feeds
+            made_at = output.node.place
+            if is_origin:
+                self._offer(output, values, Priority.ORIGIN)
+            elif made_at.layer != place.layer and made_at.phase in (place.phase, "backward") and output.node.inputs:
+                self._offer(output, values, Priority.LAYER_OUTPUT)
+        for output, values in zip(node.outputs, outputs, strict=True):
+            self._offer(output, values, Priority.ORIGIN if is_origin else Priority.OTHER)
+            if output.is_bad:
+                self._bad_by_digest[output.digest] = output
+        return node
+
+    def take_in(
+        self,
+        values: NDArray[Any] | None,
+        name: str | None = None,
+        place: OpContext = NOWHERE,
+        is_assigned: bool = False,
+    ) -> Output:
+        """A tensor that no op of the trace made. It may be a copy of one, or a number in the program's text."""
+        if values is not None and (copied := self._bad_by_digest.get(_digest(values))) and copied.shape == values.shape:
+            return copied
+        if values is None or is_assigned or (name is None and not _is_data(values)):
+            return self.add("constant", "constant", outputs=[values], place=place).outputs[0]
+        attributes = {"input_name": name} if name else {}
+        node = self.add(
+            name or "input", "input", outputs=[values], place=OpContext(phase="input"), attributes=attributes
+        )
+        node.role, node.feeds = "feed", 1 << len(self.feeds)
+        self.feeds.append((node.outputs[0], _blank_samples(values)))
+        self._offer(node.outputs[0], values, Priority.BATCH)
+        return node.outputs[0]
+
+    def name_input(self, output: Output, name: str) -> None:
+        """The user's name for a tensor is also that of the data that it was converted from."""
+        feeds = [feed for feed, _ in self.feeds_of(output.node)]
+        if len(feeds) == 1 and _is_conversion(output, feeds[0]):
+            feeds[0].node.name = feeds[0].node.attributes["input_name"] = name
+
+    def feeds_of(self, node: Node) -> list[tuple[Output, set[int]]]:
+        return [feed for bit, feed in enumerate(self.feeds) if node.feeds >> bit & 1]
+
+    def holder(self, key: Hashable, name: str) -> Output:
+        if key not in self._holders:
+            node = self.add(name, "variable", outputs=[None], attributes={"variable_path": name})
+            self._holders[key] = node.outputs[0]
+        return self._holders[key]
+
+    def end_in(self, op_type: str, output: Output) -> Node:
+        """Adds a `loss`, or the `raise` of a guard."""
+        node = self.add(op_type, op_type, [(output, None)])
+        node.role = "fetch" if op_type == "loss" else None
+        return node
+
+    def blame_guard(self, candidates: Iterable[Output]) -> None:
+        """A NaN is likelier to have set a guard off than an infinity, and a late one than an early one."""
+        if bad := [each for each in candidates if each.is_bad]:
+            self.end_in("raise", max(reversed(bad), key=lambda each: each.has_nan))
+
+    def bad_outputs(self) -> Iterable[Output]:
+        return (output for node in self.nodes for output in node.outputs if output.is_bad)
+
+    def _offer(self, output: Output, values: NDArray[Any] | None, worth: Priority) -> None:
+        if values is not None:
+            self.cache.offer(output, values, worth + self._bonus)
+
+
+def makes_bad(node: Node) -> bool:
+    """Whether it may be an origin."""
+    inputs = [output for _, output in node.inputs]
+    return any(
+        not any(given.has_nan if output.has_nan else given.is_bad for given in inputs)
+        for output in node.outputs
+        if output.is_bad
+    )
+
+
+def _blank_samples(values: NDArray[Any]) -> set[int]:
+    """Those that are all zeros, unless all are."""
+    if values.ndim < 2 or values.size <= len(values) or values.dtype == object:
+        return set()
+    is_blank = ~values.reshape(len(values), -1).any(axis=1)
+    return set() if is_blank.all() else set(np.flatnonzero(is_blank).tolist())
+
+
+def _is_data(values: NDArray[Any]) -> bool:
+    if values.dtype.kind in "iu":
+        return values.ndim > 1 or values.size > 6  # A few integers are a shape, or axes.
+    return values.ndim > 0 or bool(values != values)
+
+
+def _is_conversion(output: Output, feed: Output) -> bool:
+    while output is not feed and math.prod(output.shape) == math.prod(feed.shape):
+        inputs = [given for _, given in output.node.inputs if given.node.feeds]
+        if len(inputs) != 1 or output.node.place.layer:
+            return False
+        output = inputs[0]
+    return output is feed
+
+
+def _digest(values: NDArray[Any]) -> int | None:
+    return None if values.dtype == object else checksum(values.tobytes())
+
+
+def _measured(output: Output, values: NDArray[Any] | None) -> Output:
+    if values is None:
+        return output
+    output.dtype, output.shape = values.dtype.name, values.shape
+    if values.dtype == object:
+        output.statistics = (values.size, *[None] * 9)
+    elif not values.size:
+        output.statistics, output.digest = (0, 0, 0, 0, 0, *[None] * 5), checksum(b"")
+    else:
+        content = values.tobytes()
+        row = moments.of_spans(content, [0], [len(content)], dtype_called(output.dtype))[0].tolist()
+        finite, (mean, std) = row[moments.FINITE], row[moments.MEAN :]
+        magnitudes = [*row[moments.MIN :], math.sqrt(finite) * math.hypot(mean, std)] if finite else [None] * 5
+        output.statistics = (values.size, *map(int, row[: moments.FINITE]), *magnitudes)
+        output.digest, output.has_nan, output.is_bad = checksum(content), row[moments.NAN] > 0, finite < values.size
+        if output.is_bad:
+            first = np.argmax(np.isnan(values) if output.has_nan else np.isinf(values))
+            output.first_bad_index = tuple(map(int, np.unravel_index(first, values.shape)))
+    return output

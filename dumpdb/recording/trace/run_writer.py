@@ -1,0 +1,125 @@
+"""Completes a trace, and writes it as a run."""
+
+import json
+import linecache
+import math
+from collections import Counter
+from typing import Any
+
+from dumpdb.formats.ownership import FRAMEWORK, USER, ownerships_of
+from dumpdb.formats.recorded import layout
+from dumpdb.recording.replay.buffer import Segment
+from dumpdb.recording.trace.ops import Node, Output, Trace, makes_bad
+from dumpdb.recording.trace.writer import RecordingWriter, RunFiles, now
+
+
+class RunWriter:
+    def __init__(self, files: RecordingWriter) -> None:
+        self._files = files
+        self._ownerships: dict[str, int] = {}
+        self._timestamp = 0
+
+    def write(self, trace: Trace, moment: Segment) -> RunFiles:
+        _mark_updates(trace.nodes)
+        for node in filter(makes_bad, trace.nodes):
+            _tell_the_sample(node, trace)
+        self._tell_sources({path for node in trace.nodes for path, _, _ in node.place.stack})
+        run, indexes = self._files.new_run(), {node: index for index, node in enumerate(trace.nodes)}
+        began = max(now(), self._timestamp)
+        self._timestamp = began + len(trace.nodes)
+        ops = [
+            {"name": name, "timestamp": began + indexes[node], **self._row(node, indexes, run)}
+            for node, name in zip(trace.nodes, _unique_names(trace.nodes), strict=True)
+        ]
+        run.finish(ops, step=moment.step, epoch=moment.epoch, batch=moment.batch)
+        self._files.tell("run", number=run.number)
+        return run
+
+    def _row(self, node: Node, indexes: dict[Node, int], run: RunFiles) -> dict[str, Any]:
+        return {
+            "op_type": node.op_type,
+            "device": node.device,
+            "attributes": json.dumps(node.attributes, allow_nan=False),
+            "role": node.role,
+            "layer": node.forward.place.layer if node.forward else node.place.layer,
+            "phase": node.place.phase,
+            "forward_op": indexes.get(node.forward) if node.forward else None,
+            "inputs": [(index, indexes[given.node], given.slot) for index, given in node.inputs],
+            "outputs": [_output_row(output, run) for output in node.outputs if output.dtype],
+            "stack": [frame for frame in node.place.stack if self._ownerships[frame[0]] != FRAMEWORK],
+        }
+
+    def _tell_sources(self, paths: set[str]) -> None:
+        for path, ownership in ownerships_of(paths).items():
+            if path not in self._ownerships and ownership != FRAMEWORK:
+                lines = linecache.getlines(path) if ownership == USER else []
+                self._files.tell("source", file_path=path, ownership=ownership, lines=[line.rstrip() for line in lines])
+            self._ownerships.setdefault(path, ownership)
+
+
+def _output_row(output: Output, run: RunFiles) -> dict[str, Any]:
+    row: dict[str, Any] = {"slot": output.slot, "dtype": output.dtype, "shape": output.shape}
+    row |= dict(zip(layout.COUNTS + layout.MAGNITUDES, output.statistics, strict=True))
+    if output.values is None:
+        return row
+    offset, size = run.add_values(str(output.dtype), output.shape, output.values.tobytes())
+    return row | {"checksum": output.digest, "values_offset": offset, "values_bytes": size}
+
+
+def _unique_names(nodes: list[Node]) -> list[str]:
+    """The second op of a name is `name.1`. Data and variables get theirs first."""
+    counts, names = Counter[str](), {}
+    taken: set[str] = set()
+    for node in sorted(nodes, key=lambda node: node.op_type not in ("input", "variable")):
+        name = node.name
+        while name in taken:
+            counts[node.name] += 1
+            name = f"{node.name}.{counts[node.name]}"
+        taken.add(name)
+        names[node] = name
+    return [names[node] for node in nodes]
+
+
+def _mark_updates(nodes: list[Node]) -> None:
+    """The update is what lies between a gradient and a write, and has no gradient itself."""
+    differentiated = {node.forward for node in nodes}
+    late: set[Node] = set()
+    for node in nodes:
+        if node.place.phase == "backward" or (
+            node not in differentiated and any(given.node in late for _, given in node.inputs)
+        ):
+            late.add(node)
+    needed: set[Node] = set()
+    for node in reversed(nodes):
+        if node in late and node.place.phase != "backward" and (node.writes or node in needed):
+            node.place = node.place._replace(layer=None, phase="update")
+            needed.update(given.node for _, given in node.inputs)
+
+
+def _tell_the_sample(node: Node, trace: Trace) -> None:
+    """The first axis is taken to count samples if it is as long as that of some data that the op comes from."""
+    bad = next(output for output in node.outputs if output.is_bad)
+    node.attributes["first_bad_index"] = bad.first_bad_index
+    count, rows_each = _samples_in(bad)
+    batches = [(feed, blank) for feed, blank in trace.feeds_of(node) if feed.shape[:1] == count != ()]
+    if node.place.phase == "update" or "sample" in node.attributes or not batches:
+        return
+    sample = bad.first_bad_index[0] // rows_each
+    blanks = [feed for feed, blank in batches if sample in blank and "input_name" in feed.node.attributes]
+    batch = (blanks or [batches[0][0]])[0]
+    node.attributes["sample"] = sample + batch.node.attributes.get("first_sample", 0)
+    if blanks:
+        node.attributes["blank_input"] = batch.node.attributes["input_name"]
+
+
+def _samples_in(output: Output) -> tuple[tuple[int, ...], int]:
+    """The first axis, and the rows for each place on it. A matrix product may get its input with axes merged."""
+    for given in (each for _, each in output.node.inputs if each.shape[:1] == output.shape[:1]):
+        for _, whole in given.node.inputs if len(given.node.inputs) == 1 and len(given.shape) == 2 else ():
+            if (
+                len(whole.shape) > 2
+                and whole.shape[-1] == given.shape[-1]
+                and math.prod(whole.shape[:-1]) == given.shape[0]
+            ):
+                return whole.shape[:1], math.prod(whole.shape[1:-1])
+    return output.shape[:1], 1
