@@ -1,66 +1,123 @@
-"""Answers the recorder from another process. `python -m dumpdb.analysis_worker` takes and prints JSON."""
+"""Answers the recorder from another process. `python -m dumpdb.analysis_worker REQUEST` takes and prints JSON."""
 
 import json
 import os
 import shlex
 import sys
 import warnings
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, TypeVar
 
 from dumpdb import api
 from dumpdb.analysis.health.findings import CANNOT_TELL, told
 from dumpdb.database import Database
-from dumpdb.errors import DumpdbError, DumpdbWarning
+from dumpdb.errors import BusyError, DumpdbError, DumpdbWarning, StoreError
 from dumpdb.indexing.replacement import retire_earlier_recordings
+from dumpdb.recording.session.analysis_client import Analysis, AnalysisRequest, Finding
 from dumpdb.store.file import FileStore
+from dumpdb.store.logs import log_path
+
+Result = TypeVar("Result")
+
+_NUMBER_OF_INCIDENT = "SELECT incident FROM judged_incidents() WHERE dump = ? AND part_name = ? AND number = ?"
+_HARMFUL_INCIDENTS = "FROM incidents WHERE dump = ? AND is_harmful_outcome(outcome) AND trigger <> 'error'"
 
 
-def answer(
-    directory: str, database: str | None, instead_of: str | None, why: bool, health: dict[str, Any] | None
-) -> dict[str, object]:
-    """`instead_of` is the directory that was asked for, if it was taken. `health` holds the arguments of that call."""
-    db = api.ingest(directory, database=database)
-    dump = db.ingested[0].dump
-    if database and instead_of:
+def register(directory: str, database: str) -> None:
+    """Ingests a recording that has just begun, in place of those that ended before it under the same name.
+
+    It has no end yet, so the database cannot give an all-clear from now on, even if the job is killed.
+    """
+
+    def ingest_and_retire() -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DumpdbWarning)
+            dump = api.ingest(directory, database=database, jobs=1).ingested[0].dump
         with FileStore(database).writing() as connection:
-            retire_earlier_recordings(connection, dump, os.path.realpath(instead_of))
-    found: dict[str, object] = _verdict(db, dump) if why else {}
-    found["options"] = shlex.join(["--db", database, "--dump", dump] if database else ["--from", directory])
-    if health is not None:
-        found["findings"] = _findings(db, dump, health)
-    return found
+            retire_earlier_recordings(connection, dump)
+
+    in_turn(database, ingest_and_retire)
 
 
-def _findings(db: Database, dump: str, health: dict[str, Any]) -> list[tuple[str, str, int, str]]:
+def in_turn(database: str, work: Callable[[], Result]) -> Result:
+    """Does work on a database that many jobs may share. It keeps trying for as long as others are writing to it."""
+    while True:
+        before = _modified(database)
+        try:
+            return work()
+        except BusyError:
+            if _modified(database) == before:
+                raise
+
+
+def answer(request: AnalysisRequest) -> Analysis:
+    if request.database is None:
+        return _analyze(request, None)
+    if request.replaces_earlier:
+        register(request.directory, request.database)
+        return Analysis()
+    try:
+        if request.is_urgent:
+            os.environ["DUMPDB_WAIT"] = "0.5"
+            return _analyze(request, request.database)
+        return in_turn(request.database, lambda: _analyze(request, request.database))
+    except StoreError as error:
+        analysis = _analyze(request, None)
+        analysis.warning = f"The recording was not ingested: {error}"
+        return analysis
+
+
+def _analyze(request: AnalysisRequest, database: str | None) -> Analysis:
+    db = api.ingest(request.directory, database=database)
+    dump = db.ingested[0].dump
+    analysis = Analysis(shlex.join(["--db", database, "--dump", dump] if database else ["--from", request.directory]))
+    if request.asks_why:
+        incident = None
+        if request.incident:
+            ((incident,),) = db.sql(_NUMBER_OF_INCIDENT, [dump, *request.incident]).fetchall()
+        _add_verdict(analysis, db, dump, incident)
+    if request.health is not None:
+        analysis.findings = _findings(db, dump, request.health)
+    return analysis
+
+
+def _add_verdict(analysis: Analysis, db: Database, dump: str, incident: int | None) -> None:
+    found = db.why(dump=dump, incident=incident)
+    analysis.passes_check = found.passes_check
+    analysis.incidents = found.incident_lines
+    if found:
+        analysis.outcome, analysis.verdict = found[0].outcome, found.summary
+        if not found.origin:  # The verdict is the incident's own line.
+            analysis.incidents = [line for line in analysis.incidents if found.headline not in line]
+        analysis.is_harmed = bool(db.sql(_HARMFUL_INCIDENTS, [dump]).fetchall())
+    else:
+        analysis.verdict = " ".join(found.gaps) or found.summary
+
+
+def _findings(db: Database, dump: str, health: Mapping[str, Any]) -> list[Finding]:
     causes = dict(db.sql("SELECT rule, cause FROM health_rules").fetchall())
     try:
         found, failures = db.health(dump=dump, **health), []
     except DumpdbError as error:  # A rule of the user's must not cost them the rest.
         found = db.health(dump=dump, thresholds=health.get("thresholds"))
-        failures = [("warning", "failed_rule", 0, str(error))]
+        failures = [Finding("warning", "failed_rule", 0, str(error))]
     rows = found.warnings if found.gaps else [row for row in found if row.rule != CANNOT_TELL]
-    return [(row.severity, causes.get(row.rule, row.rule), row.step, told(row)) for row in rows] + failures
+    return [Finding(row.severity, causes.get(row.rule, row.rule), row.step, told(row)) for row in rows] + failures
 
 
-def _verdict(db: Database, dump: str) -> dict[str, object]:
-    found = db.why(dump=dump)
-    found.warnings = []  # The recorder sums them up itself.
-    if not found:
-        if found.passes_check:
-            return {"story": found.story}
-        return {"kind": "unknown", "story": " ".join(found.gaps) or found.story}
-    constants = {row[0] for row in db.sql("SELECT op_type FROM op_kinds WHERE kind IN ('constant', 'read')").fetchall()}
-    return {
-        "kind": found[0].kind,
-        "harm_kind": found[0].harm_kind,
-        "story": found.story.partition("\n\n")[0],
-        "is_by_design": found[0].op_type in constants and found[0].made != "NaN",
-    }
+def _modified(database: str) -> list[int]:
+    times = []
+    for path in (database, log_path(database)):
+        with suppress(OSError):
+            times.append(os.stat(path).st_mtime_ns)
+    return times
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", DumpdbWarning)
     try:
-        print(json.dumps(answer(*json.loads(sys.argv[1]))))
+        print(json.dumps(asdict(answer(AnalysisRequest(**json.loads(sys.argv[1]))))))
     except DumpdbError as error:
         sys.exit(str(error))

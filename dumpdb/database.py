@@ -323,16 +323,19 @@ class Database:
         with self._session() as session:
             return walks.shortest_path(session, source, destination, include_control, Scope(dump, run))
 
-    def why(self, tensor: str | None = None, *, dump: str | None = None, run: int | None = None) -> "Explanation":
+    def why(
+        self, tensor: str | None = None, *, dump: str | None = None, run: int | None = None, incident: int | None = None
+    ) -> "Explanation":
         """Where a NaN or an infinity came from: one row per origin, the verdict first, and none if nothing is harmed.
 
         It starts from the first run in which a bad value spoils a variable, a loss or a metric, or stops or stalls
-        the training, or from the latest run in which `tensor` is bad.
+        the training, or from the latest run in which `tensor` is bad. In a recording it explains the gravest
+        incident, or the one with the number `incident`.
         """
         from dumpdb.analysis.why import why
 
         with self._measured_session(Scope(dump, run)) as session:
-            return _with_warnings(why(session, tensor, Scope(dump, run)))
+            return _with_warnings(why(session, tensor, Scope(dump, run), incident))
 
     def health(
         self,

@@ -1,6 +1,7 @@
-"""The recorder, from Python."""
+"""`dumpdb.record`, which records the training inside a `with` block."""
 
 import os
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,9 +9,12 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from dumpdb.errors import DumpdbWarning, InputError
-from dumpdb.recording import directories
+from dumpdb.recording.errors import Stopped
+from dumpdb.recording.session.analysis_client import AnalysisError, AnalysisRequest, analyze_in_subprocess
+from dumpdb.recording.session.directories import begin_recording
 from dumpdb.recording.session.session import Session
-from dumpdb.recording.settings import MEMORY_MB, VALUES_MB, Settings, Stopped
+from dumpdb.recording.settings import MEMORY_MB, VALUES_MB, Settings
+from dumpdb.recording.trace.journal import now
 
 if TYPE_CHECKING:
     from dumpdb.database import Database
@@ -20,23 +24,31 @@ class Recording:
     """What `dumpdb.record` returns. It records while it is entered."""
 
     def __init__(self, directory: Path, settings: Settings, database: str | None) -> None:
-        self._wanted, self._settings, self._database_path = directory, settings, database
+        self._requested, self._settings, self._database_path = directory, settings, database
         self._session: Session | None = None
-        self._is_own = False
+        self._is_own = self._is_harmed = False
         self._database: Database | None = None
 
     def __enter__(self) -> "Recording":
-        self._session, self._is_own, self._database = Session.active, not Session.active, None
+        self._session, self._is_own = Session.active, not Session.active
+        self._database, self._is_harmed = None, False
         if self._session:
             warnings.warn(f"The program is being recorded already, into {self.directory}.", DumpdbWarning, stacklevel=2)
-        else:
-            self._session = Session(directories.claim(self._wanted), self._wanted, self._settings)
-            self._session.start()
+            return self
+        journal = begin_recording(self._requested, now(), sys.orig_argv[1:])
+        if self._database_path:
+            request = AnalysisRequest(str(journal.path.parent), self._database_path, replaces_earlier=True)
+            try:
+                analyze_in_subprocess(request)
+            except AnalysisError as error:
+                warnings.warn(f"The recording is not in the database yet: {error}", DumpdbWarning, stacklevel=2)
+        self._session = Session(journal, self._database_path, self._settings)
+        self._session.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
         if self._session and self._is_own:
-            self._session.finish(error, self._database_path, speaks_when_healthy=False)
+            self._is_harmed = self._session.finish(error, program_has_ended=False).is_harmed
             self._database = None
         return self._is_own and kind is Stopped
 
@@ -49,8 +61,8 @@ class Recording:
 
     @property
     def is_harmed(self) -> bool:
-        """Whether training was harmed. It is known once the block has ended."""
-        return bool(self._session and self._session.is_harmed)
+        """Whether a NaN or an infinity caused an incident that fails `why --check`. Known once the block has ended."""
+        return self._is_harmed
 
     @property
     def database(self) -> "Database":
@@ -64,7 +76,7 @@ class Recording:
 def health_arguments(
     thresholds: Mapping[str, float] | None, rules: "Sequence[str | os.PathLike[str]]"
 ) -> dict[str, object]:
-    """A mistake is refused before the program starts."""
+    """Returns the arguments for Database.health. A mistake in them is refused before the program starts."""
     if not thresholds and not rules:
         return {}
     from dumpdb.database import Database
@@ -80,7 +92,7 @@ def record(
     directory: "str | os.PathLike[str]",
     *,
     steps: str = "",
-    keep_going: bool = False,
+    keep_going: bool = True,
     values_mb: float = VALUES_MB,
     memory_mb: float = MEMORY_MB,
     database: "str | os.PathLike[str] | None" = None,
@@ -89,8 +101,9 @@ def record(
 ) -> Recording:
     """Records the training inside a `with` block, as `dumpdb run` does for a program.
 
-    At the first harm it prints the verdict and leaves the block, or with `keep_going` lets it go on. `steps`, such as
-    "0,100-102" or "all", are measured op by op. The recording is ingested in memory, or into the file `database`.
+    It only observes: it prints the verdict on each incident, and the block goes on. With `keep_going=False` the block
+    is left once its state is spoiled, with the last good weights in the model. `steps`, such as "0,100-102" or "all",
+    are measured op by op. The recording is ingested in memory, or into the file `database`.
     A job that runs for some seconds prints the warnings of `health`, with these `thresholds` and `rules`.
     """
     settings = Settings(steps, keep_going, values_mb, memory_mb, health_arguments(thresholds, rules))

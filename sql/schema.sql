@@ -205,5 +205,50 @@ CREATE TABLE stored_vitals (
     batch INTEGER,  -- The batch within its epoch, from 0; NULL if the dump does not tell.
     timestamp BIGINT,  -- When the step ended, in microseconds since 1970.
     sheet_id INTEGER,
-    readings FLOAT[]  -- One for each gauge of the sheet.
+    readings FLOAT[],  -- One for each gauge of the sheet.
+    global_step BIGINT  -- The program's own count of steps; NULL if it is not known.
+);
+
+-- Internal: one row per part that the recorder wrote in format 2 or later. Its incidents decide whether it is harmed.
+CREATE TABLE stored_recordings (
+    part_id INTEGER NOT NULL,
+    requested VARCHAR,  -- The directory that was asked for. The recording may lie in one with a number after that name.
+    started BIGINT,  -- When the job began, in microseconds since 1970.
+    command VARCHAR[],  -- The arguments that Python was started with.
+    error VARCHAR  -- The exception that ended the program, with the first line of its message.
+);
+
+-- Internal: the facts that the recorder noted of each incident. The view incidents judges them.
+CREATE TABLE stored_incidents (
+    part_id INTEGER NOT NULL,
+    number INTEGER NOT NULL,  -- Identifies the incident within its part.
+    worker INTEGER,
+    timestamp BIGINT NOT NULL,  -- When the recorder noticed it, in microseconds since 1970.
+    step INTEGER,
+    epoch INTEGER,
+    batch INTEGER,
+    global_step BIGINT,  -- The program's own count of steps; NULL if it is not known.
+    trigger VARCHAR NOT NULL,  -- What showed first: loss, gradient, weight, state, metric, stall, guard or error.
+    value VARCHAR,  -- What the loss, gradient or metric was: NaN, +Inf or -Inf.
+    is_loss BOOLEAN NOT NULL,  -- Whether that was a loss, of training or of validation.
+    was_updated BOOLEAN NOT NULL,  -- Whether the program applied the step's update.
+    variable VARCHAR,  -- A variable that turned bad; NULL if the state stayed clean.
+    variable_value VARCHAR,  -- What that variable then held.
+    halt VARCHAR,  -- How it ended training: stall, exit if the program left its loop, error; or NULL.
+    error VARCHAR,
+    is_ongoing BOOLEAN NOT NULL,  -- Whether it still held when the recorder last looked.
+    repeats BIGINT NOT NULL,  -- In how many more steps or readings it showed.
+    origin VARCHAR,  -- The op or the input in which a replay saw the bad value first.
+    is_from_peer BOOLEAN NOT NULL,  -- Whether another worker sent the bad value.
+    ops_file VARCHAR,  -- The file of the run that was replayed for it.
+    not_replayed VARCHAR  -- Why there is no such run.
+);
+
+-- Internal: what the recorder knows of each sample in the batches of an incident.
+CREATE TABLE stored_samples (
+    part_id INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    sample INTEGER NOT NULL,  -- The position within the step's batches, from 0.
+    dataset_index BIGINT,  -- The sample's index in its dataset.
+    loss DOUBLE  -- The sample's own loss.
 );

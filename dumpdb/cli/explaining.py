@@ -12,24 +12,30 @@ from dumpdb.cli.output import print_answer, print_lines
 
 @cli.command()
 @click.argument("tensor", required=False)
+@click.option(
+    "--incident", type=click.IntRange(0, 2**31 - 1), metavar="N", help="Explain this incident of a recording."
+)
 @options.check
 @options.rows_of_any_root
-def why(tensor: str | None, check: bool, output_format: str, run: int | None, **about: Any) -> None:
+def why(
+    tensor: str | None, incident: int | None, check: bool, output_format: str, run: int | None, **about: Any
+) -> None:
     """Name the op where a NaN or an infinity began.
 
     It starts from the first run in which a bad value spoils a variable, a loss or a metric, or stops or stalls the
     training, or from the latest run in which TENSOR is bad. The first row is the verdict; there are no rows if nothing
-    is harmed.
+    is harmed. In a recording it explains the gravest incident, and gives a line on each.
     """
     db, dump = subject(**about)
-    found = db.why(tensor, dump=dump, run=run)
+    found = db.why(tensor, dump=dump, run=run, incident=incident)
     if output_format == "table" and found:
         print_answer(found, "table")
         print_lines(["", *found.story.split("\n")])
     else:
         if output_format != "table":
             print_answer(found, output_format)
-        for line in [found.headline, *found.reasons, *found.cited, *(found.notes if output_format == "table" else ())]:
+        notes = found.notes if output_format == "table" else ()
+        for line in [found.headline, *found.reasons, *found.incident_lines, *found.cited, *notes]:
             say(line)
         for line in filter(None, (found[0].cure, found[0].caveat) if found else ()):
             say(line)

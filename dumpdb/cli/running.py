@@ -21,16 +21,24 @@ started_with: dict[str, str] = {}  # The environment, before `main` has set anyt
 @click.option(
     "--record", "steps", metavar="STEPS", default="", help="Measure every op of these steps: 0,100-102 or all."
 )
-@click.option("--keep-going", is_flag=True, help="Let the program go on after harm.")
 @click.option(
-    "--values-mb", type=click.FloatRange(0), default=VALUES_MB, show_default=True, help="The most values to keep."
+    "--keep-going/--stop",
+    default=True,
+    help="Only observe, which is the default; or stop the job once its state is spoiled, with good weights in the model.",
+)
+@click.option(
+    "--values-mb",
+    type=click.FloatRange(0),
+    default=VALUES_MB,
+    show_default=True,
+    help="Limit for kept tensor values, in MB.",
 )
 @click.option(
     "--memory-mb",
     type=click.FloatRange(1),
     default=MEMORY_MB,
     show_default=True,
-    help="The most memory to use for going back.",
+    help="Memory limit for snapshots and saved batches, in MB.",
 )
 @options.health_rules
 @click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARGS]...")
@@ -46,16 +54,22 @@ def run(
 ) -> None:
     """Run a training program unchanged, and name the cause if it fails.
 
-    The status is 1 if training was harmed, 2 if dumpdb could not start the program, and otherwise the program's own.
+    It only observes, unless --stop is given. The status is the program's own, or 1 in place of 0 if the job ends
+    spoiled, or 2 if dumpdb could not start the program.
     """
+    from dumpdb.analysis_worker import in_turn, register
     from dumpdb.record_block import health_arguments
+    from dumpdb.recording.session.directories import begin_recording
     from dumpdb.recording.session.launch import launch
+    from dumpdb.recording.trace.journal import now
 
+    started, database = now(), os.path.abspath(database)
     settings = Settings(steps, keep_going, values_mb, memory_mb, health_arguments(**health))
     name = _name_of(program)
-    api.check_writable(database)
-    wanted = Path(os.path.abspath(out or f"dumps/{name}"))
-    launch(program, started_with or os.environ, wanted, os.path.abspath(database), settings)
+    in_turn(database, lambda: api.check_writable(database))
+    journal = begin_recording(Path(os.path.abspath(out or f"dumps/{name}")), started, program)
+    register(str(journal.path.parent), database)
+    launch(program, started_with or os.environ, journal, database, settings)
 
 
 def _name_of(program: tuple[str, ...]) -> str:

@@ -136,12 +136,22 @@ SCHEMAS = {
     ),
     # Only the steps that are new.
     "vitals": _schema(
-        ("step", "epoch", "batch", "timestamp", "sheet_id", "readings"),
+        ("step", "epoch", "batch", "timestamp", "sheet_id", "readings", "global_step"),
         *[_INT] * 3,
         _LONG,
         _INT,
         pa.list_(pa.float32()),
+        _LONG,
     ),
+    "recordings": _schema(("requested", "started", "command", "error"), _TEXT, _LONG, _TEXTS, _TEXT),
+    "incidents": pa.schema(
+        dict.fromkeys(("number", "worker", "step", "epoch", "batch"), _INT)
+        | dict.fromkeys(("timestamp", "global_step", "repeats"), _LONG)
+        | dict.fromkeys(("trigger", "value", "variable", "variable_value", "halt", "error", "origin"), _TEXT)
+        | dict.fromkeys(("ops_file", "not_replayed"), _TEXT)
+        | dict.fromkeys(("is_loss", "was_updated", "is_ongoing", "is_from_peer"), _FLAG)
+    ),
+    "samples": _schema(("number", "sample", "dataset_index", "loss"), _INT, _INT, _LONG, _DOUBLE),
     "withdrawn": _schema(("path", "file_offset"), _TEXT, _LONG),  # Files whose rows no longer hold, from there on.
 }
 

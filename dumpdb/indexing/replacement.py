@@ -1,15 +1,17 @@
 """Compares what is indexed with what is there: files may have been deleted, or a new training put in their place."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import count
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import duckdb
 
 from dumpdb.formats import format_named
 from dumpdb.formats.interface import Part
 from dumpdb.indexing.discovery import Discovery
+from dumpdb.recording.trace.journal import is_being_written
 from dumpdb.sources.base import Source, join
 from dumpdb.store.writer import UNFINISHED
 
@@ -23,6 +25,11 @@ _FILES_OF_PART = """
     SELECT path FROM located_data() WHERE run_id IN (SELECT run_id FROM stored_runs WHERE part_id = $1)
     UNION SELECT path_below($2, unnest(graph_files)) FROM stored_runs WHERE part_id = $1
     ORDER BY 1
+"""
+_RECORDINGS = """
+    SELECT dump, root, min(requested), min(started)
+    FROM stored_dumps JOIN stored_parts USING (dump) LEFT JOIN stored_recordings USING (part_id)
+    WHERE format = 'recorded' AND NOT replaced GROUP BY dump, root
 """
 _FILES_TRIED_FIRST = 16
 _FILES_WALKED = 1000
@@ -118,11 +125,22 @@ def _free_name(connection: duckdb.DuckDBPyConnection, dump: str) -> str:
     return names[dump]
 
 
-def retire_earlier_recordings(connection: duckdb.DuckDBPyConnection, dump: str, first_root: str) -> None:
-    """A program that is run again is recorded beside its first root, with a number, and takes the others' place."""
-    connection.execute(
-        """UPDATE stored_dumps SET replaced = true
-        WHERE dump <> ? AND regexp_full_match(root, regexp_escape(?) || '(-[0-9]+)?')
-            AND dump IN (SELECT dump FROM stored_parts WHERE format = 'recorded')""",
-        [dump, first_root],
-    )
+def retire_earlier_recordings(connection: duckdb.DuckDBPyConnection, dump: str) -> None:
+    """Lets a new recording take the place of those that were asked for under its name, and ended before it began."""
+    recordings = connection.execute(_RECORDINGS).fetchall()
+    _, root, requested, started = next(row for row in recordings if row[0] == dump)
+    for other, other_root, other_requested, _ in recordings:
+        # A recording in format 1 does not tell its name. It counts if the new one had to pass over its directory.
+        is_namesake = other_requested == requested if other_requested else _is_passed_over(other_root, requested, root)
+        if other == dump or not is_namesake:
+            continue
+        journals = list(Path(other_root).glob("rec-*.journal.arrows"))
+        if not any(is_being_written(path) or path.stat().st_mtime_ns // 1000 > started for path in journals):
+            connection.execute("UPDATE stored_dumps SET replaced = true WHERE dump = ?", [other])
+
+
+def _is_passed_over(other_root: str, requested: str, root: str) -> bool:
+    """Whether a directory comes before `root` in the series `train`, `train-2`, `train-3` and so on."""
+    numbered = re.compile(re.escape(os.path.realpath(requested)) + "(?:-([0-9]+))?")
+    other, own = numbered.fullmatch(other_root), numbered.fullmatch(root)
+    return bool(other and own and int(other[1] or 1) < int(own[1] or 1))

@@ -32,6 +32,7 @@ _SOURCE_TABLES = {
     "node_sources": f"FROM node_sources {_OF_NODES}",
 }
 _RECORDED_TABLES = {"vitals": _VITALS}
+_INCIDENT_TABLES = {"incidents": f"FROM incidents WHERE {Scope.CONDITION} ORDER BY dump, incident"}
 _PARQUET = "FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE 65536"
 # Untold, pandas reads integers with a NULL among them as floats, which rounds a 64-bit hash.
 _HASH_TYPE = {"name": "content_hash", "pandas_type": "uint64", "numpy_type": "UInt64", "metadata": None}
@@ -47,10 +48,11 @@ def export_parquet(
     session.check(scope)
     folder, written = destination(os.fspath(directory)), []
     tables = dict(_TABLES)
-    for group in (_SOURCE_TABLES, _RECORDED_TABLES):
+    for group in (_SOURCE_TABLES, _RECORDED_TABLES, _INCIDENT_TABLES):
         if any(session.value(f"SELECT 1 {query} LIMIT 1", **scope.parameters) for query in group.values()):
             tables |= group
-    with folder.replacing([f"{table}.parquet" for table in _TABLES | _SOURCE_TABLES | _RECORDED_TABLES]) as draft:
+    every_table = _TABLES | _SOURCE_TABLES | _RECORDED_TABLES | _INCIDENT_TABLES
+    with folder.replacing([f"{table}.parquet" for table in every_table]) as draft:
         for table, query in tables.items():
             if partition and table == "data":
                 name, count = table, _copy_partitions(session, draft / table, scope)

@@ -1,287 +1,202 @@
-"""Keeps vitals and the tape while all is well, and looks into the first sign that it is not."""
+"""The core of the recorder for one framework. It takes each segment from the adapter, and passes it to the parts:
+
+    vitals -> triggers -> incident tracker -> investigator (replay) -> listener (SQL gives the outcome)
+
+It only observes. The one way in which it acts on the job is to stop it, and only if the user asked for that.
+"""
 
 import time
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Protocol
 
-from numpy.typing import NDArray
-
-from dumpdb.recording.adapter import Adapter, UnreplayableError
+from dumpdb.recording.adapter import Adapter, NonFinite, Segment, Sink, Snapshot, StepMetrics
+from dumpdb.recording.coordinator import Coordinator
+from dumpdb.recording.errors import Stopped
+from dumpdb.recording.incidents.investigator import Investigator
+from dumpdb.recording.incidents.log import Incident, IncidentLog
+from dumpdb.recording.incidents.tracker import IncidentTracker
+from dumpdb.recording.metrics import triggers
 from dumpdb.recording.metrics.activation_stats import next_survey
-from dumpdb.recording.metrics.vitals import GUARD, STALL, MetricKey, Sign, Vitals
-from dumpdb.recording.replay.buffer import Segment, State, Tape, Window, size_of
-from dumpdb.recording.replay.investigation import Replayed, first_to_spoil, newly_bad, replay_failure, run_again
-from dumpdb.recording.session.analysis_client import Verdict, judge, say
+from dumpdb.recording.metrics.state_monitor import StateMonitor
+from dumpdb.recording.metrics.vitals import Vitals
+from dumpdb.recording.replay.buffer import ReplayBuffer
 from dumpdb.recording.settings import MEGABYTE, Settings
-from dumpdb.recording.trace.ops import Trace, ValueCache
-from dumpdb.recording.trace.run_writer import RunWriter
-from dumpdb.recording.trace.writer import RecordingWriter, RunFiles
+from dumpdb.recording.trace.ops import Trace
+from dumpdb.recording.trace.writer import RecordingWriter
 
-_TIME_PER_LETTING_GO = 10
-_SYMPTOMS = {
-    "loss": "the loss is {bad}",
-    "weight": "the update spoils `{name}`",
-    "variable": "`{name}` has turned {bad}",
-    "result": "a result is {bad}",
-    "stall": "so many updates were skipped that training has stalled",
-    "guard": "a guard has raised an error",
-}
+_TIME_PER_RELEASE = 10  # The program runs this many times as long as it took to release the history, before the next.
+_NO_SNAPSHOTS = (
+    "Three snapshots of the variables do not fit in {:,.0f} MB. Every step is still checked, but none can be replayed, "
+    "so an incident will not name its op. Allow more with --memory-mb."
+)
+
+
+class State(Enum):
+    WATCHING = auto()
+    INVESTIGATING = auto()  # An incident is being replayed or reported.
+    STOP_PENDING = auto()  # The job is spoiled and is to be stopped, once the other ranks have caught up.
+    STOPPED = auto()  # Stopped has been raised. The variables hold the last good state.
+    ENDING = auto()  # The program or the recorded block has ended.
+
+
+class Listener(Protocol):
+    """What the recorder needs of its session."""
+
+    def on_incident(self, recording: str, incident: Incident, advice: Sequence[str]) -> str | None:
+        """Tells the user of an incident in the files called `recording`. Returns its outcome so far, if known."""
+
+    def on_warning(self, message: str) -> None:
+        """Tells the user that the recorder sees less than it should."""
+
+    def on_fault(self, error: Exception) -> None:
+        """Ends the recording after a fault in the recorder."""
 
 
 class Recorder:
-    def __init__(self, files: RecordingWriter, settings: Settings, on_fault: Callable[[Exception], None]) -> None:
-        self.is_harmed = self.is_looking = False
-        self.is_held = False  # Other workers need this one for a while yet.
+    """The `Sink` of one adapter. That protocol documents the methods that an adapter calls."""
+
+    def __init__(
+        self,
+        make_adapter: Callable[[Sink], Adapter],
+        writer: RecordingWriter,
+        settings: Settings,
+        listener: Listener,
+        detectors: Sequence[triggers.Detector] = triggers.DETECTORS,
+    ) -> None:
+        self.state = State.WATCHING
         self.has_seen_work = False
-        self.wants_survey = True  # Of the next step.
-        self.advice: list[str] = []
-        self.story = ""
-        self.on_fault = on_fault
-        self.tape = Tape(settings.memory_mb * MEGABYTE)
-        self.adapter: Adapter | None = None
-        self._files, self._settings, self._chosen = files, settings, settings.chosen_steps()
-        self._vitals, self._writer = Vitals(files), RunWriter(files)
-        self._values_spent = self._next_survey = 0
-        self._recorded: dict[int, RunFiles] = {}  # The files of the chosen steps.
-        self._harmless: set[Sign] = set()
-        self._gaps: set[str] = set()
-        self._last_skip: tuple[list[Window], Segment] | None = None
-        self._unsearched: tuple[Trace, Segment, RunFiles] | None = None
-        self._is_ending = False
-        self._next_letting_go = 0.0
+        self._writer, self._settings, self._listener = writer, settings, listener
+        self._buffer = ReplayBuffer(settings.memory_mb * MEGABYTE)
+        self._vitals, self._log, self._variables = Vitals(writer), IncidentLog(writer), StateMonitor()
+        self._next_survey, self._next_release = 0, 0.0
+        self._coordinator = Coordinator()
+        self._last_good: Snapshot | None = None  # What a stopped job is given back.
+        self.adapter = make_adapter(self)
+        self._tracker = IncidentTracker(self.adapter, self._log, self._variables, detectors)
+        self._investigator = Investigator(self.adapter, self._buffer, self._log, writer, settings)
+        self._take_snapshot()
+
+    @property
+    def incidents(self) -> Sequence[Incident]:
+        return self._log.incidents
+
+    @property
+    def advice(self) -> Sequence[str]:
+        """Sentences on how to load the last good weights."""
+        return self._investigator.advice
 
     @property
     def steps(self) -> int:
         return self._vitals.steps
 
     @property
-    def stops_at_harm(self) -> bool:
-        return not self._settings.keep_going
+    def memory_limit(self) -> float:
+        return self._buffer.window_budget
 
     @property
-    def must_stop(self) -> bool:
-        return self.is_harmed and self.stops_at_harm and not self.is_held
+    def wants_activation_stats(self) -> bool:
+        return self._vitals.steps == self._next_survey
 
     @property
-    def has_gaps(self) -> bool:
-        return bool(self._gaps)
+    def wants_trace(self) -> bool:
+        return self._investigator.is_chosen(self._vitals.steps)
 
-    def wants_next_step(self) -> bool:
-        return bool(self._chosen) and not self.is_harmed and any(self._vitals.steps in span for span in self._chosen)
+    def new_trace(self) -> Trace:
+        return self._investigator.trace_for_chosen_step()
 
-    def trace_for_chosen_step(self) -> Trace:
-        """Half of the budget for values is left for a failure."""
-        assert self.adapter
-        return Trace(
-            ValueCache(self._settings.values_mb * MEGABYTE / 2 - self._values_spent), self.adapter.host_device()
-        )
-
-    def gap(self, kind: str, message: str) -> None:
-        if message not in self._gaps:
-            self._gaps.add(message)
-            self._files.tell("gap", kind=kind, message=message)
-
-    def close(
-        self,
-        segment: Segment,
-        metric_keys: tuple[MetricKey, ...],
-        numbers: NDArray[Any],
-        trains: bool,
-        has_raised: bool = False,
-        trace: Trace | None = None,
-    ) -> None:
-        """Takes a segment that has run. `trace` is for a chosen step that the adapter measured as it ran."""
-        is_chosen = trains and self.wants_next_step()
-        segment.step = self._vitals.steps if trains else None
-        self.has_seen_work |= trains or (segment.batch is not None and bool(metric_keys))
-        signs = self._vitals.take(metric_keys, numbers, trains, segment.epoch, segment.batch) if metric_keys else set()
-        if trains and metric_keys and self.wants_survey:
+    def on_segment(self, segment: Segment, metrics: StepMetrics, trace: Trace | None = None) -> None:
+        is_chosen = segment.trains and self.wants_trace
+        self.has_seen_work |= segment.trains or metrics.evaluates
+        report = self._vitals.add(segment, metrics)
+        if self._vitals.steps > self._next_survey:
             self._next_survey = next_survey(self._next_survey)
-        self.wants_survey = self._vitals.steps == self._next_survey and not self.is_harmed
-        if self.is_harmed:
-            return
-        self.tape.add(segment)
-        if trains:
-            self._last_skip = (self.tape.windows[-1:], segment) if self._vitals.ends_in_skips() else None
-        if signs or has_raised:
-            signs = set(filter(self._stands, signs)) | ({GUARD} if has_raised else set())
+        self._buffer.add(segment)
         if trace:
-            self._write_chosen(trace, segment)
-        if signs:
-            self._look_into(signs, self.tape.windows, segment)
-        if is_chosen and not trace and not self.is_harmed:
-            self._record(segment)
-        if not self.is_harmed and (has_raised or self.tape.is_due() or self.wants_next_step() or segment.obstacle):
-            self._snapshot()
+            self._investigator.record_chosen_step(segment, trace)
+        self._tracker.update(report)
+        is_snapshot_due = self._buffer.is_snapshot_due() or self.wants_trace or metrics.needs_snapshot
+        if is_snapshot_due:
+            self._tracker.check_state()
+        self._investigate()
+        if is_chosen and not trace:
+            self._investigator.record_chosen_step(segment, None)
+        if is_snapshot_due or self._tracker.needs_snapshot:
+            self._take_snapshot()
+        if not self._settings.keep_going and self.state is not State.ENDING:
+            self._stop_if_spoiled()
 
-    def end(self, error: BaseException | None) -> None:
-        self._is_ending = True
-        if self.adapter:
-            self.adapter.end(error)
-            if not self.is_harmed:
-                self._snapshot()
-            self.end_training()
-            if self._unsearched:
-                self._search_pipeline(*self._unsearched)
+    def on_initial_value(self, key: str, value: NonFinite) -> None:
+        self._variables.expect(key, value)
 
-    def end_training(self) -> None:
-        if self._last_skip and not self.is_harmed and STALL not in self._harmless:
-            self._look_into({STALL}, *self._last_skip)
+    def on_training_end(self) -> None:
+        self._tracker.end_training()
+        self._investigate()
 
-    @property
-    def may_let_go(self) -> bool:
-        return bool(self.steps) and not self.is_harmed and time.perf_counter() > self._next_letting_go
-
-    def let_go(self) -> None:
-        """Begins the tape anew, so that it holds nothing that the program has given up."""
-        assert self.adapter
+    def release_history(self) -> bool:
         started = time.perf_counter()
-        self._snapshot()
-        self.tape.clear()
-        for key, value in self.adapter.state().items():
-            self.tape.meet(key, value)
-        self._next_letting_go = started + (time.perf_counter() - started) * _TIME_PER_LETTING_GO
-
-    def finish(self) -> None:
-        self._files.end(self._vitals.steps)
-
-    def _stands(self, sign: Sign) -> bool:
-        """The square of a norm can overflow while the weights are finite, and a weight can be infinite by design."""
-        assert self.adapter
-        if sign in self._harmless:
+        if not self.steps or started < self._next_release:
             return False
-        if sign.kind != "weight":
-            return True
-        return bool(newly_bad(self.tape.windows[-1].state, {sign.subject: self.adapter.value_of(sign.subject)}))
+        self._tracker.check_state()
+        self._investigate()
+        self._buffer.clear()
+        self._take_snapshot()
+        self._next_release = started + (time.perf_counter() - started) * _TIME_PER_RELEASE
+        return True
 
-    def _snapshot(self) -> None:
-        """Also the only check of the variables that are not trained, such as an optimizer's own."""
-        assert self.adapter
-        started, window = time.perf_counter(), self.tape.windows[-1]
-        state = self.adapter.state()
-        if window.segments and (signs := newly_bad(window.state, state) - self._harmless):
-            self._look_into(signs, self.tape.windows, None)
-            started = time.perf_counter()
-        self.tape.turn(state, started)
-        if (size := size_of(state)) > self.tape.share:
-            raise MemoryError(
-                f"The variables take {size / MEGABYTE:,.0f} MB, and three snapshots of them do not fit in "
-                f"{self._settings.memory_mb:,.0f} MB. Allow more with --memory-mb."
-            )
+    def on_gap(self, kind: str, message: str) -> None:
+        self._writer.log_gap(kind, message)
 
-    def _record(self, segment: Segment) -> None:
-        assert self.adapter
-        window, trace = self.tape.windows[-1], self.trace_for_chosen_step()
-        replayer = self.adapter.replayer(window.state)
-        try:
-            for each in window.segments:
-                run_again(replayer, each, trace if each is segment else None)
-        except Exception as obstacle:  # The vitals go on, whatever went wrong with the replay.
-            self.gap("not_replayed", f"The ops of a chosen step could not be measured: {obstacle}.")
-        else:
-            self._write_chosen(trace, segment)
+    def on_fault(self, error: Exception) -> None:
+        self._listener.on_fault(error)
 
-    def _write_chosen(self, trace: Trace, segment: Segment) -> None:
-        assert segment.step is not None
-        later = sum(len(range(max(span.start, segment.step + 1), span.stop)) for span in self._chosen)
-        trace.cache.shed(trace.cache.budget / (1 + min(later, 1000)))  # Later steps need room for their layers.
-        self._recorded[segment.step] = self._writer.write(trace, segment)
-        self._values_spent += sum(
-            output.values.nbytes for node in trace.nodes for output in node.outputs if output.values is not None
-        )
+    def end(self, error: BaseException | None, program_has_ended: bool) -> None:
+        """Settles every incident. `error` is what ended the program or the block."""
+        was_stopped, self.state = self.state is State.STOPPED, State.ENDING
+        if not was_stopped:
+            self.adapter.end(error)
+            self._tracker.end(error)
+        self._investigate()
+        self._investigator.search_input_pipeline(program_has_ended)
+        self._log.write_all()
+        self._buffer.clear()
 
-    def _look_into(self, signs: Collection[Sign], windows: list[Window], segment: Segment | None) -> None:
-        was_looking, self.is_looking = self.is_looking, True
-        self._go_back(signs, windows, segment)
-        self.is_looking = was_looking
+    def abandon(self) -> None:
+        """Frees the memory, after a fault."""
+        self._buffer.clear()
 
-    def _go_back(self, signs: Collection[Sign], windows: list[Window], segment: Segment | None) -> None:
-        assert self.adapter
-        self._files.flush()
-        last = segment or windows[-1].segments[-1]
-        if last.obstacle and last.step in self._recorded:  # It was measured as it ran.
-            self._conclude(signs, judge(self._files.directory), None)
+    def _investigate(self) -> None:
+        while self._tracker.changes:
+            self._investigator.take(self._tracker.changes.pop(0))
+        if not self._investigator.has_work:
             return
+        next_state, is_ending = self.state, self.state is State.ENDING
+        self.state = State.INVESTIGATING
         try:
-            last = segment or first_to_spoil(self.adapter, windows[-1], signs)
-            if last.step in self._recorded:
-                self._files.withdraw(self._recorded.pop(last.step))
-            cache = ValueCache(self._settings.values_mb * MEGABYTE - self._values_spent)
-            replayed = replay_failure(self.adapter, windows, last, cache, max(self._recorded, default=-1) + 1)
-        except UnreplayableError as obstacle:
-            self._give_up(signs, last, f"It cannot be run again: {obstacle}.", None)
-        except Exception as error:  # The harm stands, whatever went wrong with the replay.
-            self._give_up(
-                signs, last, f"Running it again failed: {type(error).__name__}: {str(error).rstrip('.')}.", None
-            )
-        else:
-            # A gradient may have lain bad in an accumulator for some steps.
-            if segment and (earlier := newly_bad(windows[-1].state, replayed.before) - self._harmless):
-                self._look_into(earlier, windows, None)
-            if not self.is_harmed:
-                self._judge(signs, replayed)
+            while episode := self._investigator.next_investigated(is_ending):
+                if is_ending or not episode.is_own_incident:
+                    continue
+                self._writer.flush()
+                advice = self.advice if episode.has_saved_weights else ()
+                outcome = self._listener.on_incident(self._writer.name, episode.own, advice)
+                if outcome == "spoiled" and not self._settings.keep_going and next_state is State.WATCHING:
+                    next_state = State.STOP_PENDING
+                    self._last_good = episode.last_good if episode.bad_variables else None
+        finally:
+            self.state = next_state
 
-    def _judge(self, signs: Collection[Sign], replayed: Replayed) -> None:
-        assert self.adapter
-        trace, segment = replayed.traces[-1]
-        runs = [self._writer.write(*each) for each in replayed.traces]
-        verdict = judge(self._files.directory)
-        if verdict.kind == "input" and self._settings.keep_going and not self._is_ending:
-            self._unsearched = trace, segment, runs[-1]  # To read the dataset now would change what the program gets.
-        elif verdict.kind == "input" and (rewritten := self._search_pipeline(trace, segment, runs[-1])):
-            runs[-1], verdict = rewritten, judge(self._files.directory)
-        if self._conclude(signs, verdict, replayed.before):
-            return
-        if unexplained := [each for each in signs if each.kind in ("loss", "weight") or not replayed.shows(each)]:
-            reason = "Run again, it does not fail: it depends on random numbers, or on the order of sums on a device."
-            self._give_up(unexplained, segment, reason, replayed.before)
-        if not self.is_harmed:
-            self._unsearched = None
-            for run in runs:
-                self._files.withdraw(run)
+    def _take_snapshot(self) -> None:
+        if self._buffer.is_over_budget:
+            self._listener.on_warning(_NO_SNAPSHOTS.format(self._settings.memory_mb))
+        started = time.perf_counter()
+        snapshot = self.adapter.snapshot()
+        self._buffer.rotate(snapshot, time.perf_counter() - started)
+        self._tracker.needs_snapshot = False
 
-    def _search_pipeline(self, trace: Trace, segment: Segment, run: RunFiles) -> RunFiles | None:
-        assert self.adapter
-        if not self.adapter.trace_pipeline(trace):
-            return None
-        self._files.withdraw(run)
-        return self._writer.write(trace, segment)
-
-    def _conclude(self, signs: Collection[Sign], verdict: Verdict, last_good: State | None) -> bool:
-        """The last run of any dump looks as if a guard had ended it, and a first skip like a stall."""
-        is_harm = verdict.kind not in (None, "unknown") and (
-            verdict.harm_kind not in ("guard", "stall")
-            or any(sign.kind not in ("result", "variable") for sign in signs)
-        )
-        if is_harm and verdict.is_by_design:  # The least of some masked logits, say.
-            is_harm = any(sign.is_certain for sign in signs)
-        if is_harm:
-            self._declare_harm(verdict.story, last_good)
-        else:
-            self._harmless |= {sign for sign in signs if sign != GUARD}
-        return is_harm
-
-    def _give_up(self, signs: Collection[Sign], segment: Segment, reason: str, last_good: State | None) -> None:
-        assert self.adapter
-        sign = min(signs, key=lambda sign: (not sign.is_certain, list(_SYMPTOMS).index(sign.kind), str(sign.subject)))
-        name = self.adapter.name_of(sign.subject) if sign.kind in ("weight", "variable") else None
-        symptom = _SYMPTOMS[sign.kind].format(name=name, bad="NaN" if sign.is_nan else "infinite")
-        when = f"Before step {self.steps}" if segment.step is None else f"In step {segment.step}"
-        message = f"{when} {symptom}. {reason} {self.adapter.other_way(segment.step)}"
-        self.gap("not_replayed", message)
-        self._harmless |= set(signs)
-        if sign.is_certain and sign != GUARD:
-            self._declare_harm(message, last_good)
-
-    def _declare_harm(self, story: str, last_good: State | None) -> None:
-        assert self.adapter
-        self.is_harmed, self.story = True, story
-        state = last_good or self.tape.windows[-1].state
-        self.tape.clear()
-        self._last_skip = None
-        try:
-            self.advice += self.adapter.save_weights(state, self._files.directory / self._files.last_good)
-        except Exception as error:  # It runs code of the program's own. The verdict stands without it.
-            self.advice += [f"The last good weights could not be saved: {type(error).__name__}: {error}"]
-        if self._settings.keep_going and not self._is_ending:
-            say("\n".join(["", f"dumpdb: {story}", *self.advice, "The program goes on."]))
+    def _stop_if_spoiled(self) -> None:
+        wants_to_stop = self.state is State.STOP_PENDING
+        if self._coordinator.should_stop(self.adapter.shared_store(), wants_to_stop, self.steps):
+            self.state = State.STOPPED
+            if self._last_good:
+                self.adapter.restore(self._last_good)
+            raise Stopped(1)

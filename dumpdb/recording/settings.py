@@ -11,14 +11,10 @@ MEGABYTE = 1_000_000
 VALUES_MB, MEMORY_MB = 200, 4000
 
 
-class Stopped(SystemExit):
-    """Ends a program whose training is harmed. `except Exception` lets it pass, and Python prints no traceback."""
-
-
 @dataclass(frozen=True)
 class Settings:
-    steps: str = ""
-    keep_going: bool = False
+    steps: str = ""  # The steps of which every op is measured.
+    keep_going: bool = True
     values_mb: float = VALUES_MB
     memory_mb: float = MEMORY_MB
     health: Mapping[str, object] = field(default_factory=dict)  # The arguments of Database.health.
@@ -29,7 +25,7 @@ class Settings:
     def chosen_steps(self) -> list[range]:
         if self.steps == "all":
             return [range(sys.maxsize)]
-        spans = [re.fullmatch(r" *([0-9]{1,10})(?:-([0-9]{1,10}))? *", each) for each in self.steps.split(",")]
+        spans = [re.fullmatch(r" *([0-9]{1,10})(?:-([0-9]{1,10}))? *", text) for text in self.steps.split(",")]
         chosen = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
         if self.steps and not all(chosen):
             raise InputError(f"'{self.steps}' names no steps to record. Write them as 0,100-102 or all.")

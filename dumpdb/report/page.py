@@ -34,7 +34,7 @@ def write_report(session: Session, explanation: Explanation, path: str | os.Path
     template, contents = _template(), _contents(session, explanation, scope)
     if contents["totals"].tensors:
         room = min(_MOST_TENSOR_BYTES, _MOST_BYTES - len(template.render(contents).encode()))
-        origin = explanation[0].node_name if explanation else None
+        origin = explanation.origin and explanation.origin.node_name
         contents["table"] = tables.read_tensors(session, contents["grid"], contents["focus"], origin, room)
     page = template.render(contents)
     try:
@@ -47,7 +47,7 @@ def write_report(session: Session, explanation: Explanation, path: str | os.Path
 def _contents(session: Session, explanation: Explanation, scope: Scope) -> dict[str, Any]:
     measured = f"WITH {sources(session, scope.dump, counts_units=False)} FROM measures_of({MEASURED})"
     axis = lay_out(session, scope, measured)
-    totals, verdict = grid.read_totals(session, scope), explanation[0] if explanation else None
+    totals, verdict = grid.read_totals(session, scope), explanation.origin
     findings = health(session, scope.dump) if scope.run is None and totals.steps else []
     warnings = [row for row in findings if row.severity == "warning" and not (verdict and row.rule == "not_finite")]
     contents: dict[str, Any] = {

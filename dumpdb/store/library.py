@@ -13,7 +13,7 @@ from dumpdb.store.scripts import literal, quoted, script
 # After the catalogue, each uses only those before it.
 _FILES = (
     *("layers", "steps", "views", "vitals", "facts", "find", "graph", "source", "gradients", "links", "gaps"),
-    *("harmless", "endings", "harms", "hops", "origins", "faults", "divergence", "causes", "why", "diff"),
+    *("incidents", "harmless", "endings", "harms", "hops", "origins", "faults", "divergence", "causes", "why", "diff"),
     *("measures", "health/rules", "health/courses", "health/symptoms", "health/health"),
 )
 _DEFINITION = re.compile(r"((?:^--.*\n)+)CREATE (?:OR REPLACE )?(TABLE|VIEW|MACRO) ([^ (]+)((?s:.*?));$", re.MULTILINE)

@@ -9,11 +9,12 @@ from dumpdb.store import library
 from dumpdb.store.scripts import script
 from dumpdb.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # STEPS[n] turns the tables of format n into those of format n + 1. It must not commit, and need not touch the library.
 STEPS: dict[int, Callable[[duckdb.DuckDBPyConnection], object]] = {
     1: lambda connection: connection.execute(script("upgrades/1_to_2")),
+    2: lambda connection: connection.execute(script("upgrades/2_to_3")),
 }
 
 

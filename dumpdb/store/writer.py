@@ -18,6 +18,7 @@ _COMMIT_ROWS = 400_000
 _GRAPH_TABLES = {"nodes": "stored_nodes", "edges": "edges", "watches": "watches"}
 _CODE_TABLES = ("source_files", "frames", "stacks")
 _VITAL_TABLES = ("gauges", "vitals")
+_INCIDENT_TABLES = ("recordings", "incidents", "samples")
 UNFINISHED = ("", "loss", "unfinished_ingest", "The ingest has not finished, so runs may be missing. Run it again.")
 
 
@@ -175,6 +176,9 @@ class Writer:
         if any(map(self._staging.has, _VITAL_TABLES)):
             self._show(*_VITAL_TABLES)
             execute(script("ingest/vitals"))
+        if self._staging.has("recordings"):
+            self._show(*_INCIDENT_TABLES)
+            execute(script("ingest/incidents"))
         (needed,) = execute(script("ingest/to_do")).fetchall()
         for name in compress(("check_order", "check_nodes", "check_runs", "places"), needed):
             execute(script(f"ingest/{name}"))

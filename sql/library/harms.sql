@@ -49,7 +49,8 @@ last_updates AS (
 ),
 judged AS (
     SELECT e.*, stall, CASE
-        WHEN is_skip AND run = stall_run THEN 'stall'
+        WHEN is_skip AND (run = stall_run OR is_asked AND halt = 'stall') THEN 'stall'
+        WHEN is_skip AND is_asked AND incident IS NOT NULL THEN 'skip'
         WHEN harm_kind = 'mask' THEN NULL
         -- A constant, cast or not, is what a value is compared with.
         WHEN harm_kind = 'shown' THEN if(

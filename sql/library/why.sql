@@ -1,13 +1,17 @@
 -- Names the cause of a NaN or an infinity. The files from harmless.sql to causes.sql hold the steps.
 
 -- Internal: the rows of why for the dumps that are harmed, with what it takes to tell their story.
+--   asked_table: the rows of runs_to_explain
 --   wanted_stage: an earlier CTE to give instead, which costs only as much as it needs
 CREATE OR REPLACE MACRO verdicts(asked_table, wanted_stage := 'why_rows') AS TABLE
 WITH RECURSIVE
 -- In a run with losses, a watched tensor that has no row may have been lost, so it has a sight of its own.
 why_candidates AS MATERIALIZED (
     SELECT *, if(is_bad AND run_id IN (SELECT run_id FROM stored_problems WHERE severity = 'loss'), run_id, -1) AS sight
-    FROM (SELECT *, run_id IN (SELECT run_id FROM stored_tensors WHERE has_inf_or_nan) AS is_bad FROM query_table(asked_table))
+    FROM (
+        SELECT * REPLACE (is_traced AS is_asked), run_id IN (SELECT run_id FROM stored_tensors WHERE has_inf_or_nan) AS is_bad
+        FROM query_table(asked_table)
+    )
     QUALIFY bool_or(is_bad AND is_asked) OVER (PARTITION BY dump)
 ),
 why_problems AS MATERIALIZED (FROM stored_problems SEMI JOIN why_candidates USING (dump) LEFT JOIN problem_kinds USING (kind)),
@@ -168,7 +172,7 @@ why_rows AS (
         coalesce(
             if(diverged, weight.variable, NULL), if(n.holder IS NULL, spoiled_weight, NULL), v.variable, n.holder, harm.variable
         ) AS variable,
-        input_name, (n.attributes -> 'first_bad_index')::BIGINT[] AS first_bad_index, cure,
+        input_name, (n.attributes -> 'first_bad_index')::BIGINT[] AS first_bad_index, cure, r.incident, r.outcome,
         r.last_watched_step IS NOT NULL OR first_bad_index IS NOT NULL AS is_recorded, source_function,
         (n.attributes -> 'sample')::BIGINT AS sample, n.attributes ->> 'blank_input' AS blank_input,
         rank, path, dumps > 1 AS in_loop, reads_variable(n.kind) AND writer IS NULL AS is_read,
@@ -185,16 +189,20 @@ FROM query_table(wanted_stage);
 -- Where a NaN or an infinity came from: the rows of dumpdb why, one per origin, the verdict first.
 --   tensor: a node, a tensor or a watch key to trace; by default the first harm is traced
 --   dump, run: narrow the question; the answer may still lie in an earlier run
+--   incident: the incident of a recording to explain; by default the gravest that does harm
 -- Returns no rows for a healthy dump, and one of kind unknown where nothing is harmed but harm could be hidden.
 -- Example: SELECT run, node_name, cause FROM why();
-CREATE OR REPLACE MACRO why(tensor := NULL, dump := NULL, run := NULL) AS TABLE
-WITH why_asked AS MATERIALIZED (FROM asked_runs(tensor::VARCHAR, dump::VARCHAR, run::INTEGER)),
+CREATE OR REPLACE MACRO why(tensor := NULL, dump := NULL, run := NULL, incident := NULL) AS TABLE
+WITH why_asked AS MATERIALIZED (FROM runs_to_explain(tensor::VARCHAR, dump::VARCHAR, run::INTEGER, incident::INTEGER)),
 -- DuckDB binds a macro when it is made, and would mistake the columns dump and run further in for the parameters.
 -- It does not once a table's name depends on a parameter.
 why_verdicts AS MATERIALIZED (FROM verdicts('why_asked' || left(typeof(dump), 0))),
-why_unharmed AS (FROM why_asked a ANTI JOIN why_verdicts v ON v.dump = a.dump)
+why_unharmed AS (FROM why_asked a ANTI JOIN why_verdicts v ON v.dump = a.dump WHERE a.incident IS NULL)
 SELECT w.* EXCLUDE (rank, path, in_loop, is_read, stall, is_recorded, source_function, sample, blank_input) FROM (
     FROM why_verdicts
+    UNION ALL BY NAME
+    FROM incidents_without_origin(tensor::VARCHAR, dump::VARCHAR, run::INTEGER, incident::INTEGER) i
+    ANTI JOIN why_verdicts v ON v.dump = i.dump
     UNION ALL BY NAME
     SELECT g.dump, 'unknown' AS kind, 'No harm was found, but it cannot be ruled out' AS cause,
         string_agg(g.message, ' ' ORDER BY g.kind, g.message) AS caveat

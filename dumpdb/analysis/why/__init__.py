@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from dumpdb.analysis.health import health
 from dumpdb.analysis.why import wording
 from dumpdb.analysis.why.explanation import Explanation, Step
+from dumpdb.errors import InputError, NotFoundError
 from dumpdb.query import lookup
 from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Scope, Session
@@ -15,39 +17,83 @@ from dumpdb.store.scripts import literal
 __all__ = ["Explanation", "why"]
 
 
-def why(session: Session, tensor: str | None, scope: Scope, cites_health: bool = True) -> Explanation:
+def why(
+    session: Session, tensor: str | None, scope: Scope, incident: int | None = None, cites_health: bool = True
+) -> Explanation:
     session.optimize_only_if_large()
     session.check(scope)
+    if tensor is not None and incident is not None:
+        raise InputError("Name a tensor or an incident, and not both.")
     if tensor is not None:
         latest = lookup.tensor_dumps(session, tensor, scope)[-1]
         tensor, scope = latest.tensor_name, Scope(latest.dump, scope.run)
+    question = _Question(tensor, scope, incident)
+    incidents = _incidents(session, question)
     bad = session.rows("FROM bad_tensors($dump, $run) ORDER BY dump, run, reason", **scope.parameters)
     # Without a NaN in a forward pass there may well be no harm, and to look takes a third as long as to trace.
     may_be_harmed = any(row.reason == "nan" for row in bad) or (
-        bad and _ask(session, "verdicts('asked', wanted_stage := 'why_first') LIMIT 1", tensor, scope)
+        bad and _ask(session, "verdicts('asked', wanted_stage := 'why_first') LIMIT 1", question)
     )
-    verdicts = _ask(session, "verdicts('asked') ORDER BY rank", tensor, scope) if may_be_harmed else []
+    verdicts = _ask(session, "verdicts('asked') ORDER BY rank", question) if may_be_harmed else []
+    without_origin = session.rows(f"FROM incidents_without_origin({question.arguments})") if incidents else []
+    explained = {(row.dump, row.run) for row in incidents}
     found = []
     for dump in _dumps(session, scope):
         origins, within = [row for row in verdicts if row.dump == dump], Scope(dump, scope.run)
         harm_began = _first_harmful_run(session, origins[0]) if origins else math.inf
         harmless = [row for row in bad if row.dump == dump and row.run < harm_began and not tensor]
+        harmless = [row for row in harmless if (dump, row.run) not in explained]
         set_aside = sum(row["count"] for row in harmless)
-        explanation = (
-            _harmed(session, origins, tensor, within) if origins else _unharmed(session, tensor, within, set_aside)
-        )
+        if origins:
+            explanation = _harmed(session, origins, tensor, within)
+        elif rows := [row for row in without_origin if row.dump == dump]:
+            explanation = Explanation(rows, f"{rows[0].cause}.")
+            explanation.gaps = session.loss_gaps(within)
+        elif incident is None:
+            explanation = _unharmed(session, tensor, within, set_aside)
+        else:
+            continue
+        if explanation and not explanation.is_harmed:
+            explanation.gaps = _gaps(session, tensor, within)
         explanation.set_aside, explanation.reasons = set_aside, wording.reasons(harmless)
-        is_about_health = origins[0].kind == "divergence" if origins else not tensor and scope.run is None
+        if not tensor:
+            explanation.incident_lines = wording.incident_lines([row for row in incidents if row.dump == dump])
+        is_about_health = explanation[0].kind == "divergence" if explanation else not tensor and scope.run is None
         if cites_health and is_about_health and _has_a_course(session, dump):
             explanation.warnings = health(session, dump, counts_units=False).warnings
         found.append(explanation)
-    first, *others = sorted(found, key=lambda explanation: (not explanation, not (explanation or explanation.gaps)))
+    first, *others = sorted(found, key=lambda each: (not each.is_harmed, not each, not (each or each.gaps)))
     for other in others:
         first += other
         first.gaps += other.gaps
-        first.notes += [other.headline, *other.cited]
+        first.notes += [other.headline, *other.incident_lines, *other.cited]
         first.set_aside += other.set_aside
     return first
+
+
+class _Question(NamedTuple):
+    tensor: str | None
+    scope: Scope
+    incident: int | None = None
+
+    @property
+    def arguments(self) -> str:
+        """Those of the macro `runs_to_explain`."""
+        texts = (f"{literal(value)}::VARCHAR" for value in (self.tensor, self.scope.dump))
+        numbers = (f"{literal(value)}::INTEGER" for value in (self.scope.run, self.incident))
+        return ", ".join([*texts, *numbers])
+
+
+def _incidents(session: Session, question: _Question) -> Answer[Row]:
+    """Returns the incidents that a question is about."""
+    query = f"FROM incidents WHERE {Scope.CONDITION} ORDER BY dump, incident"
+    incidents = session.rows(query, **question.scope.parameters)
+    if question.incident is None:
+        return incidents
+    if not (wanted := [row for row in incidents if row.incident == question.incident]):
+        held = f"Its incidents are 0 to {max(row.incident for row in incidents)}." if incidents else "It has none."
+        raise NotFoundError(f"There is no incident {question.incident} in {question.scope}. {held}")
+    return Answer(wanted, incidents.columns)
 
 
 def _dumps(session: Session, scope: Scope) -> list[str | None]:
@@ -74,18 +120,25 @@ def _first_harmful_run(session: Session, verdict: Row) -> int:
     return int(session.value(query, dump=verdict.dump, step=verdict.stall["since"]))
 
 
-def _ask(session: Session, source: str, tensor: str | None, scope: Scope) -> Answer[Row]:
-    asked = f"asked_runs({literal(tensor)}::VARCHAR, {literal(scope.dump)}::VARCHAR, {literal(scope.run)}::INTEGER)"
+def _ask(session: Session, source: str, question: _Question) -> Answer[Row]:
     with as_written(session.connection):
-        return session.rows(f"WITH asked AS MATERIALIZED (FROM {asked}) FROM {source}")
+        return session.rows(f"WITH asked AS MATERIALIZED (FROM runs_to_explain({question.arguments})) FROM {source}")
+
+
+def _gaps(session: Session, tensor: str | None, scope: Scope) -> list[str]:
+    source = f"gaps_of('asked', {literal(scope.dump)}::VARCHAR, {literal(scope.run)}::INTEGER) ORDER BY kind, message"
+    return [row.message for row in _ask(session, source, _Question(tensor, scope))]
 
 
 def _unharmed(session: Session, tensor: str | None, scope: Scope, set_aside: int) -> Explanation:
-    source = f"gaps_of('asked', {literal(scope.dump)}::VARCHAR, {literal(scope.run)}::INTEGER) ORDER BY kind, message"
-    gaps = [row.message for row in _ask(session, source, tensor, scope)]
+    gaps = _gaps(session, tensor, scope)
     counting = "SELECT coalesce(last_watched_step + 1, 0) FROM recordings() WHERE dump = $dump AND $run IS NULL"
     watched_steps = session.value(counting, **scope.parameters)
-    explanation = Explanation([], wording.no_harm(tensor, scope, set_aside, bool(gaps), watched_steps))
+    headline = wording.no_harm(tensor, scope, set_aside, bool(gaps), watched_steps)
+    ending = "SELECT max(error) FROM stored_recordings JOIN stored_parts USING (part_id) WHERE dump = $dump"
+    if error := session.value(ending, dump=scope.dump):
+        headline += f" The program was ended by {error.rstrip('.')}."
+    explanation = Explanation([], headline)
     explanation.gaps = gaps
     return explanation
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from dumpdb.analysis.health.findings import told
-from dumpdb.analysis.why.wording import story_lines
+from dumpdb.analysis.why.wording import detail_lines, verdict_lines
 from dumpdb.query.rows import Row, Verdict, rows_of
 from dumpdb.text import printable
 
@@ -12,7 +12,7 @@ COLUMNS = (
     *("run", "node_name", "op_type", "made", "cause", "forward_op", "nan_node", "harm_run", "harm_kind", "harm_node"),
     *("by_design", "caveat", "dump", "device", "output_slot", "occurrence", "source_file", "source_line"),
     *("source_text", "kind", "layer", "phase", "step", "epoch", "batch", "worker", "variable", "input_name"),
-    *("first_bad_index", "cure"),
+    *("first_bad_index", "cure", "incident", "outcome"),
 )
 
 
@@ -32,16 +32,39 @@ class Explanation(Verdict):
     `headline` says it in a sentence. `path` leads from the verdict to the harm, `growth` holds the range of its
     inputs over the runs before. `set_aside` counts the bad tensors that did no harm, and `reasons` says which and why.
     `warnings` are those of `health`, where nothing is harmed or training has diverged.
+    `incident_lines` tells of each incident of a recording.
     """
 
     def __init__(self, origins: Iterable[Row], headline: str, path: Iterable[Step] = ()) -> None:
-        super().__init__(rows_of(COLUMNS, ([origin[column] for column in COLUMNS] for origin in origins)), COLUMNS)
+        super().__init__(rows_of(COLUMNS, ([origin.get(column) for column in COLUMNS] for origin in origins)), COLUMNS)
         self.headline = headline
         self.path = rows_of(Step._fields, path)
         self.growth = rows_of(("run", "tensor_name", "min", "max", "has_inf_or_nan", "occurrences"), ())
         self.set_aside = 0
         self.reasons: list[str] = []
         self.warnings: list[Row] = []
+        self.incident_lines: list[str] = []
+
+    @property
+    def is_harmed(self) -> bool:
+        """Whether there is a verdict, other than on an incident that left the job unharmed."""
+        return any(row.outcome not in ("skipped", "finite") for row in self)
+
+    @property
+    def passes_check(self) -> bool:
+        """Whether nothing is harmed, and nothing could have been missed."""
+        return not self.is_harmed and not self.gaps
+
+    @property
+    def origin(self) -> Row | None:
+        """The verdict, if it names an op or an input."""
+        return self[0] if self and self[0].node_name is not None else None
+
+    @property
+    def summary(self) -> str:
+        """The headline, with the verdict's source line, cure and caveat."""
+        lines = verdict_lines(self[0]) if self else self.reasons
+        return "\n".join(map(printable, [self.headline, *lines]))
 
     @property
     def cited(self) -> list[str]:
@@ -52,7 +75,8 @@ class Explanation(Verdict):
 
     @property
     def brief(self) -> list[str]:
-        return ["dump"] * (len({row.dump for row in self}) > 1) + ["run", "node_name", "op_type", "made", "cause"]
+        columns = ["run", "node_name", "op_type", "made", "cause"] if self.origin or not self else ["incident", "kind"]
+        return ["dump", *columns] if len({row.dump for row in self}) > 1 else columns
 
     @property
     def remarks(self) -> list[str]:
@@ -61,5 +85,7 @@ class Explanation(Verdict):
     @property
     def story(self) -> str:
         """All of that as `dumpdb why` tells it."""
-        lines = story_lines(self[0], self.path, self.growth, self.reasons) if self else self.reasons
-        return "\n".join(map(printable, [self.headline, *lines, *[""] * bool(self and self.cited), *self.cited]))
+        lines = list(detail_lines(self[0], self.path, self.growth, self.reasons)) if self else []
+        for paragraph in filter(None, (self.incident_lines, self.cited)):
+            lines += ["", *paragraph] if self else paragraph
+        return "\n".join([self.summary, *map(printable, lines)])

@@ -10,12 +10,14 @@ from dumpdb.query.session import Scope
 from dumpdb.text import counted
 
 _PATH_HEAD, _PATH_TAIL = 6, 4
+_MOST_INCIDENTS = 10
 _HARMS = {
     "fetch": "is fetched",
     "variable": "is written to a variable",
     "result": "is a result of the program",
     "guard": "meets a guard of the program",
     "stall": "makes the program skip the update",
+    "skip": "makes the program skip the update",
 }
 _REASONS = {
     "infinity": "they hold only infinities, as a mask does, and spoil no variable, loss or metric",
@@ -76,7 +78,8 @@ def _in_the_users_terms(verdict: Row) -> str:
             what = f"{sample} of input `{verdict.blank_input}` is all zeros; {what}"
         elif verdict.sample is not None and verdict.kind != "divergence":
             what += f", for {sample}"
-    spoils = f"; it spoils `{verdict.variable}`" if verdict.variable and verdict.kind != "divergence" else ""
+    has_spoiled = verdict.variable and verdict.kind != "divergence" and verdict.outcome != "skipped"
+    spoils = f"; it spoils `{verdict.variable}`" if has_spoiled else ""
     return f"{moment[0].upper()}{moment[1:]}: {what}{spoils}."
 
 
@@ -110,7 +113,17 @@ def no_harm(tensor: str | None, scope: Scope, set_aside: int, has_gaps: bool, wa
     return f"No tensor in {scope} holds a NaN or an infinity."
 
 
-def story_lines(verdict: Row, path: Sequence[Row], growth: Sequence[Row], reasons: Sequence[str]) -> Iterator[str]:
+def incident_lines(incidents: Sequence[Row]) -> list[str]:
+    """Returns a line on each incident. Of many, the ones that did harm are listed."""
+    by_gravity = sorted(incidents, key=lambda row: (row.outcome != "spoiled", row.outcome != "recovered"))
+    listed = sorted(by_gravity[:_MOST_INCIDENTS], key=lambda row: row.incident)
+    lines = [f"Incident {row.incident} ({row.outcome}): {row.message}" for row in listed]
+    if more := len(incidents) - len(listed):
+        lines.append(f"The view incidents has {more:,} more.")
+    return lines
+
+
+def verdict_lines(verdict: Row) -> Iterator[str]:
     if verdict.source_file:
         yield f"  {verdict.source_file}:{verdict.source_line}  {verdict.source_text or ''}".rstrip()
     if verdict.cure:
@@ -119,6 +132,9 @@ def story_lines(verdict: Row, path: Sequence[Row], growth: Sequence[Row], reason
         yield verdict.caveat
     if verdict.nan_node:
         yield f"The infinity turned to NaN at {verdict.nan_node}."
+
+
+def detail_lines(verdict: Row, path: Sequence[Row], growth: Sequence[Row], reasons: Sequence[str]) -> Iterator[str]:
     if len(path) > 1 or verdict.harm_kind:
         harm = f" to where it {_HARMS[verdict.harm_kind]}" if path[-1].run == verdict.harm_run else ""
         yield from ("", f"Path from the origin{harm}:", *_path(path))

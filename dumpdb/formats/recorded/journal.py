@@ -4,10 +4,16 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyarrow as pa
+
 from dumpdb.formats.problems import Damaged, Problem, lost
 from dumpdb.formats.recorded import layout
 from dumpdb.formats.recorded.streams import batches, checked
+from dumpdb.formats.tables import SCHEMAS, table
 from dumpdb.sources.base import Source
+
+_FIRST_WITH_INCIDENTS = 2
+_REQUIRED_FACTS = ("timestamp", "trigger", "is_loss", "was_updated", "is_ongoing", "is_from_peer", "repeats")
 
 
 @dataclass
@@ -18,10 +24,22 @@ class Journal:
     sources: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     steps: int | None = None  # Known once the recording has ended.
+    version: int = 0  # Of the recording format.
+    requested: str | None = None
+    started: int | None = None
+    command: list[str] | None = None
+    error: str | None = None
+    incidents: dict[int, dict[str, Any]] = field(default_factory=dict)  # The latest event of each, by its number.
+    tables: dict[str, pa.Table] = field(default_factory=dict)  # The recording, its incidents and their samples.
 
     def _take(self, path: str, event: str, content: Any) -> None:
         if event == "start":
             self.worker = content["worker"] and int(content["worker"])
+            self.requested, self.started, self.command = map(content.get, ("requested", "started", "command"))
+        elif event == "incident":
+            self.incidents[int(content["number"])] = content
+        elif event == "dismissal":
+            del self.incidents[content["number"]]
         elif event == "sheet":
             sheet = int(content["sheet_id"]), int(content.get("training", 0))
             self.gauges += [
@@ -37,16 +55,39 @@ class Journal:
         elif event == "gap":
             self.problems.append(Problem(path, "note", str(content["kind"]), str(content["message"])))
         elif event == "end":
-            self.steps = int(content["steps"])
+            self.steps, self.error = int(content["steps"]), content.get("error")
 
 
 def read_journal(source: Source, path: str) -> Journal:
+    """Reads a journal as far as it is whole. What is lost becomes one of its problems."""
     journal = Journal()
     try:
-        for batch in batches(source, path, layout.JOURNAL_SCHEMA):
-            with checked():
-                for row in batch.to_pylist():
-                    journal._take(path, row["event"], json.loads(row["content"]))
+        try:
+            for batch in batches(source, path, layout.JOURNAL_SCHEMA):
+                with checked():
+                    journal.version = int(batch.schema.metadata[layout.VERSION_KEY])
+                    for row in batch.to_pylist():
+                        journal._take(path, row["event"], json.loads(row["content"]))
+        finally:
+            if journal.version >= _FIRST_WITH_INCIDENTS:
+                with checked():
+                    journal.tables = _incident_tables(journal, path.removesuffix(f".{layout.JOURNAL}"))
     except (Damaged, OSError) as error:
         journal.problems.append(lost(path, error))
     return journal
+
+
+def _incident_tables(journal: Journal, name: str) -> dict[str, pa.Table]:
+    incidents, samples = [], []
+    for number, facts in journal.incidents.items():
+        ops_file = None if facts["run"] is None else layout.ops_file(name, facts["run"])
+        incidents.append(facts | {"worker": journal.worker, "ops_file": ops_file})
+        samples += [(number, *sample) for sample in facts["samples"]]
+        if any(facts[column] is None for column in _REQUIRED_FACTS):
+            raise ValueError(facts)
+    columns = SCHEMAS["incidents"].names
+    return {
+        "recordings": table("recordings", [(journal.requested, journal.started, journal.command, journal.error)]),
+        "incidents": table("incidents", [[facts[column] for column in columns] for facts in incidents]),
+        "samples": table("samples", samples),
+    }

@@ -4,14 +4,15 @@ import re
 
 import pyarrow as pa
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY, RUN_KEY = b"dumpdb.recording", b"dumpdb.run"
 DEBUG_OP = "RECORDED"
 
 JOURNAL, VITALS = "journal.arrows", "vitals.arrows"
-LAST_GOOD = "last_good"
+LAST_GOOD, CLAIM_FILE = "last_good", "job.json"
 FILE = re.compile(r"(?:.*/)?(rec-[0-9a-f]+(?:-w[0-9]+)?)\.(?:journal|vitals|(?:ops|values)-[0-9]+)\.arrows", re.DOTALL)
-WEIGHTS_FILE = re.compile(rf"(?:.*/)?{LAST_GOOD}[^/]*\.(?:h5|npz|pt)", re.DOTALL)
+# What belongs to a recording and is not read.
+OTHER_FILE = re.compile(rf"(?:.*/)?(?:{LAST_GOOD}[^/]*\.(?:h5|npz|pt)|{re.escape(CLAIM_FILE)})", re.DOTALL)
 
 
 def ops_file(name: str, number: int) -> str:
@@ -38,7 +39,13 @@ _OUTPUT = pa.struct(
 
 JOURNAL_SCHEMA = _schema(event=_TEXT, content=_TEXT)
 VITALS_SCHEMA = _schema(
-    step=_INT, epoch=_INT, batch=_INT, timestamp=_LONG, sheet_id=_INT, readings=pa.list_(pa.float32())
+    step=_INT,
+    epoch=_INT,
+    batch=_INT,
+    timestamp=_LONG,
+    sheet_id=_INT,
+    readings=pa.list_(pa.float32()),
+    global_step=_LONG,
 )
 OPS_SCHEMA = _schema(
     **dict.fromkeys(("name", "op_type", "device", "attributes", "role", "layer", "phase"), _TEXT),

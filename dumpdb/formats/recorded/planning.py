@@ -20,7 +20,7 @@ from dumpdb.sources.base import Source
 _VITALS_AT_ONCE = 5000
 _UNFINISHED = (
     "The recording has no end: the job is still running or was killed, or the recorder failed. "
-    "Nothing is known of the steps after the last one in the table vitals."
+    "Nothing is known of the steps after the last one in the table vitals. If it has gone on, ingest it again."
 )
 
 
@@ -52,6 +52,7 @@ def plan(part: Part, context: Context) -> Plan:
             "problems": table("problems", journal.problems),
             "source_files": table("source_files", ((path, *about) for path, about in journal.sources.items())),
             "frames": table("frames", ((number, *frame) for number, frame in enumerate(state.frames))),
+            **journal.tables,
         }
     )
     return json.dumps(asdict(state))
@@ -75,7 +76,8 @@ def _new_vitals(source: Source, path: str, state: _State, journal: Journal) -> I
         if count < (journal.steps or 0):
             raise Damaged("is cut short", "torn_file")
     except (Damaged, OSError) as error:
-        if journal.steps is not None or isinstance(error, OSError):
+        is_yet_to_come = isinstance(error, Damaged | FileNotFoundError) and journal.steps is None
+        if not is_yet_to_come:
             journal.problems.append(lost(path, error))
     state.steps = max(known, count)
     yield handed_over()

@@ -8,8 +8,8 @@ from dumpdb.sources.base import Listing, Source
 
 def _claim(source: Source, directory: str, listing: Listing) -> Claim:
     names = {path: match[1] for path in listing.files if (match := layout.FILE.fullmatch(path))}
-    weights = {path for path in listing.files if layout.WEIGHTS_FILE.fullmatch(path)} if names else set()
-    return Claim([Part("recorded", directory, name) for name in sorted(set(names.values()))], names.keys() | weights)
+    others = {path for path in listing.files if layout.OTHER_FILE.fullmatch(path)} if names else set()
+    return Claim([Part("recorded", directory, name) for name in sorted(set(names.values()))], names.keys() | others)
 
 
 def _plan(part: Part, context: Context) -> Plan:

@@ -49,6 +49,7 @@ def read_run(source: Source, path: str, values_path: str) -> RecordedRun:
             "tensors": table("tensors", tensors),
         }
         told: dict[str, Any] = {f"told_{name}": about[name] and int(about[name]) for name in ("step", "epoch", "batch")}
+        told["global_step"] = about.get("global_step") and int(about["global_step"])
         run = Run(int(ops[0]["timestamp"]), graph_id, graph_files=[path], is_told=True)._replace(**told)
         stacks = {op["name"]: tuple(tuple(frame.values()) for frame in op["stack"]) for op in ops if op["stack"]}
         return RecordedRun(run, tables, stacks)

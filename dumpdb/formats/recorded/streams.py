@@ -24,15 +24,22 @@ def checked() -> Iterator[None]:
 
 
 def batches(source: Source, path: str, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    """Raises Damaged after the last whole one."""
+    """Yields the record batches of a file, and raises Damaged after the last whole one.
+
+    A later format only adds columns at the end, so those that an older file lacks are filled with NULL.
+    """
     with source.open(path) as file, checked():
         stream = pa.ipc.open_stream(file)
         if (version := int((stream.schema.metadata or {})[layout.VERSION_KEY])) > layout.VERSION:
             raise Damaged(f"is in recording format {version}, which needs a later dumpdb", "newer_format")
-        if not stream.schema.equals(schema):
+        fields = list(schema)
+        missing = fields[len(stream.schema) :]
+        if list(stream.schema) + missing != fields or (missing and version == layout.VERSION):
             raise ValueError(stream.schema)
         for batch in stream:
             batch.validate(full=True)
+            for field in missing:
+                batch = batch.append_column(field, pa.nulls(len(batch), field.type))
             yield batch
 
 

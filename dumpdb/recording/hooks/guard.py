@@ -1,20 +1,23 @@
-"""Lets the recorder's code run inside the program without being heard by its own hooks, or harming the program."""
+"""Runs the recorder's hooks so that they do not trigger each other, and so that their faults never reach the program."""
 
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from dumpdb.recording.recorder import Recorder
-from dumpdb.recording.settings import Stopped
+from dumpdb.recording.adapter import Sink
+from dumpdb.recording.errors import Stopped
+from dumpdb.recording.hooks import signals
+
+_SECOND_THREAD = "The program trains in a second thread, which is not watched. Use dumpdb.record in that thread."
 
 
 class HookGuard:
-    """While it is entered, hooks do nothing."""
+    """Hooks do nothing while another hook runs, while the guard is entered, and once it is closed."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, sink: Sink) -> None:
         self.is_open = True
-        self.is_watched_thread: Callable[[threading.Thread], bool] = lambda _: False
-        self._recorder = recorder
+        self.is_watched_thread: Callable[[threading.Thread], bool] = lambda _: False  # Besides the one that began.
+        self._sink = sink
         self._thread = threading.get_ident()
         self._depth = 0
 
@@ -24,26 +27,41 @@ class HookGuard:
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
 
-    def hears_this_thread(self) -> bool:
+    def watches_this_thread(self) -> bool:
         return threading.get_ident() == self._thread or self.is_watched_thread(threading.current_thread())
 
     def notice_training(self) -> None:
-        if self.is_open and not self.hears_this_thread():
-            advice = "The program trains in a second thread, which is not watched. Use dumpdb.record in that thread."
-            self._recorder.gap("not_watched", advice)
+        """Notes a gap if the calling thread, which trains, is not watched."""
+        if self.is_open and not self.watches_this_thread():
+            self._sink.on_gap("not_watched", _SECOND_THREAD)
 
     def run(self, hook: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._depth or not self.is_open or not self.hears_this_thread():
+        """Returns the hook's result, or None if it did not run or failed."""
+        if self._depth or not self.is_open or not self.watches_this_thread():
             return None
+        return self.run_always(hook, args, kwargs)
+
+    def run_always(self, hook: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs a hook even if the guard is closed. The program's signal handlers run after it at the latest."""
+        try:
+            return self._call(hook, args, kwargs)
+        except signals.HandlerRaised as raised:
+            error = raised.error
+        finally:
+            if signals.pending:
+                signals.deliver()
+        raise error
+
+    @signals.uninterrupted
+    def _call(self, hook: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._depth += 1
         try:
-            result = hook(*args, **kwargs)
-        except Exception as error:
-            self._recorder.on_fault(error)
+            return hook(*args, **kwargs)
+        except Stopped:
+            self.is_open = False
+            raise
+        except Exception as fault:
+            self._sink.on_fault(fault)
             return None
         finally:
             self._depth -= 1
-        if self._recorder.must_stop:
-            self.is_open = False
-            raise Stopped(1)
-        return result

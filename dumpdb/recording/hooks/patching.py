@@ -1,10 +1,11 @@
-"""Replaces attributes of a framework, and puts them back."""
+"""Replaces attributes of a framework or of Python, and puts them back."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 Hook = Callable[..., Any]
+_INHERITED = object()
 
 
 def hide_frame(error: BaseException) -> None:
@@ -12,22 +13,39 @@ def hide_frame(error: BaseException) -> None:
     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
 
 
+def _call(hook: Hook, /, *args: Any, **kwargs: Any) -> None:
+    hook(*args, **kwargs)
+
+
 class Patches:
-    def __init__(self, run_hook: Callable[..., Any]) -> None:
+    """A set of replaced attributes. As a context manager it undoes them at its end."""
+
+    def __init__(self, run_hook: Callable[..., Any] = _call) -> None:
+        """`run_hook` calls each hook that is given to `wrap`."""
         self._run_hook = run_hook
         self._made: list[tuple[Any, str, Any, Any]] = []
 
+    def __enter__(self) -> "Patches":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Sets an attribute, which the owner may also inherit."""
+        self._made.append((owner, name, vars(owner).get(name, _INHERITED), value))
+        setattr(owner, name, value)
+
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
-        original = vars(owner)[name]
-        functools.update_wrapper(replacement, original)
+        """Replaces a function by another, which takes on its name and documentation."""
+        functools.update_wrapper(replacement, vars(owner)[name])
         replacement.autograph_info__ = None  # So TensorFlow does not rewrite it.
-        setattr(owner, name, replacement)
-        self._made.append((owner, name, original, replacement))
+        self.set(owner, name, replacement)
 
     def wrap(
         self, owner: Any, name: str, before: Hook | None = None, after: Hook | None = None, in_any_thread: bool = False
     ) -> None:
-        """The hooks take the function's arguments, and `after` takes its result before them."""
+        """Calls hooks around a function. They take its arguments, and `after` takes its result before those."""
         original, run_hook = vars(owner)[name], _call if in_any_thread else self._run_hook
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -45,12 +63,12 @@ class Patches:
         self.replace(owner, name, wrapper)
 
     def undo(self, but: str | None = None) -> None:
-        """What someone else has wrapped in turn stays, and does nothing."""
+        """Puts the originals back. A replacement that someone else has wrapped in turn stays, and does nothing."""
         for owner, name, original, replacement in reversed(self._made):
-            if name != but and vars(owner)[name] is replacement:
+            if name == but or vars(owner).get(name) is not replacement:
+                continue
+            if original is _INHERITED:
+                delattr(owner, name)
+            else:
                 setattr(owner, name, original)
         self._made.clear()
-
-
-def _call(hook: Hook, /, *args: Any, **kwargs: Any) -> None:
-    hook(*args, **kwargs)

@@ -1,18 +1,18 @@
-"""A look at the outputs of layers, which costs about as much as a step and so is taken only now and then."""
+"""Statistics of the outputs of layers. They cost about as much as a step, so only some steps are surveyed."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from dumpdb.formats.units import FEWEST_SAMPLES, IDLE_KINDS
-from dumpdb.recording.metrics.vitals import MetricKey
+from dumpdb.recording.adapter import MetricKey
 
 _LONGEST_PAUSE = 100
 GRADIENT = "gradient"
 
 
 class ActivationSite(NamedTuple):
-    """A tensor to look at."""
+    """A layer's output, or its gradient, that a survey measures."""
 
     subject: str
     layer: str | None
@@ -21,12 +21,14 @@ class ActivationSite(NamedTuple):
 
 
 def next_survey(step: int) -> int:
+    """Returns the step to survey after this one. The pauses grow with the length of the training."""
     return step + min(max(1, step // 2), _LONGEST_PAUSE)
 
 
 def summarised(seen: Iterable[tuple[ActivationSite, Sequence[float] | None]]) -> dict[MetricKey, float]:
-    """Takes tensors in the order of execution, each with its size, its idle units, its units and its samples.
+    """Returns the metrics of a survey.
 
+    It takes tensors in the order of execution, each with its size, its idle units, its units and its samples.
     The size is the greatest magnitude, or for a gradient the root mean square of what is not zero. A tensor that
     could not be had comes with None.
     """
@@ -52,7 +54,8 @@ def summarised(seen: Iterable[tuple[ActivationSite, Sequence[float] | None]]) ->
         keep(site, "headroom", math.log2(site.limit) - math.log2(max(size, 1)), least=True)
         if site.curve in IDLE_KINDS and samples >= FEWEST_SAMPLES:
             unused.append((site, idle, units))
-        while site.curve == "linear" and unused:  # What no later layer takes is a prediction, and may well be sure.
+        # Only hidden layers count: the last activation is a prediction, which may rightly be saturated.
+        while site.curve == "linear" and unused:
             hidden, idle, units = unused.pop(0)
             if keep(hidden, f"{IDLE_KINDS[hidden.curve]}_share", idle / units):
                 found[MetricKey(hidden.subject, f"{IDLE_KINDS[hidden.curve]}_units", hidden.layer)] = idle

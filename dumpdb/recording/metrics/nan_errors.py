@@ -8,7 +8,7 @@ _WORDS = re.compile(
 _UNRELATED = (AttributeError, ImportError, LookupError, NameError, OSError, SyntaxError, TypeError)
 
 
-def is_from_a_guard(error: BaseException | None) -> bool:
+def is_about_a_bad_value(error: BaseException | None) -> bool:
     if error is None or isinstance(error, _UNRELATED):
         return False
     # A framework may quote a stack in its message.

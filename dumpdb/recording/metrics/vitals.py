@@ -1,98 +1,103 @@
-"""Turns the few numbers that an adapter reads of a step into vitals, and into signs that something is wrong."""
+"""Stores the metrics of each step as vitals, and sums each segment up for the triggers."""
 
 import itertools
 import math
 from collections import deque
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dumpdb.recording.trace.writer import MetricRow, RecordingWriter, now
+from dumpdb.recording.adapter import RESULT, MetricKey, NonFinite, Segment, StepMetrics
+from dumpdb.recording.metrics.layout import MetricLayout
+from dumpdb.recording.trace.journal import now
+from dumpdb.recording.trace.writer import MetricRow, RecordingWriter
 
-NORMS = ("norm", "gradient_norm", "update_norm")
-RESULT = "result"
-_ALL_BITS, _WITHOUT_LOW_BYTE = 0xFFFFFFFF, 0xFFFFFF00  # Five digits of a norm are plenty, and zeros compress.
-
-
-class MetricKey(NamedTuple):
-    """What one number means. That of a norm is half its square, and those with one subject and measure add up."""
-
-    subject: str
-    measure: str  # One of the table vitals, or RESULT for a scalar that is only checked.
-    layer: str | None = None
-    variable: Hashable = None  # The adapter's key for it.
-    scaled_by: str | None = None  # For a gradient, the subject whose loss scale it still bears.
+_NEW_TASK_FACTOR = 10
 
 
-class Sign(NamedTuple):
-    """A reason to look closer."""
+@dataclass(slots=True)
+class StepReport:
+    """What the metrics of one segment show."""
 
-    kind: str  # loss, weight, variable, result, stall or guard.
-    subject: Hashable = None
-    is_nan: bool = True
+    segment: Segment
+    metrics: StepMetrics
+    layout: MetricLayout | None = None  # None if nothing was measured.
+    bad_losses: Mapping[str, NonFinite] = field(default_factory=dict)  # By subject.
+    bad_results: Mapping[str, NonFinite] = field(default_factory=dict)  # By subject.
+    bad_gradient: NonFinite = NonFinite.NONE
+    # For each variable whose update is not finite, by its key: the norm that it had before the step.
+    bad_updates: Mapping[str, NonFinite] = field(default_factory=dict)
+    is_skipped: bool = False  # The loss or a gradient is bad, and no variable was changed.
 
     @property
-    def is_certain(self) -> bool:
-        """An infinity elsewhere may be a bound or a mask."""
-        return self.is_nan or self.kind in ("loss", "weight")
+    def variables(self) -> frozenset[str]:
+        """The keys of the variables that the step trains."""
+        return self.layout.variables if self.layout else frozenset()
 
 
-STALL, GUARD = Sign("stall"), Sign("guard")
+class Vitals:
+    def __init__(self, writer: RecordingWriter) -> None:
+        self.steps = 0
+        self._writer = writer
+        self._layouts: dict[tuple[MetricKey, ...], MetricLayout] = {}
+        self._latest: tuple[tuple[MetricKey, ...], MetricLayout] | None = None
+        self._written_layouts: set[int] = set()
+        self._trainings = _Trainings()
+        self._recent: deque[tuple[MetricLayout, NDArray[Any]]] = deque(maxlen=3)
+
+    def add(self, segment: Segment, metrics: StepMetrics) -> StepReport:
+        """Numbers a segment, and stores its metrics if it is a step."""
+        if segment.trains or metrics.rejected_loss:
+            segment.step = self.steps
+        if not metrics.keys:
+            return StepReport(segment, metrics)
+        layout = self._layout_of(metrics.keys)
+        report = StepReport(segment, metrics, layout)
+        # Quicker than NumPy, whose code the step has driven out of the processor's cache.
+        if not math.isfinite(sum(metrics.values.tolist())):
+            _note_bad_readings(report, layout)
+        if segment.trains:
+            self._store(segment, layout, metrics.values, report.is_skipped)
+        return report
+
+    def _layout_of(self, keys: tuple[MetricKey, ...]) -> MetricLayout:
+        if not self._latest or self._latest[0] is not keys:  # To hash them would cost more than all the rest.
+            if keys not in self._layouts:
+                self._layouts[keys] = MetricLayout(len(self._layouts), keys)
+            self._latest = keys, self._layouts[keys]
+        return self._latest[1]
+
+    def _store(self, segment: Segment, layout: MetricLayout, numbers: NDArray[Any], is_skipped: bool) -> None:
+        if layout.id not in self._written_layouts:
+            self._written_layouts.add(layout.id)
+            loss_before = max((earlier.loss_in(row) for earlier, row in self._recent), default=math.inf)
+            training = self._trainings.number_of(layout, layout.loss_in(numbers) > _NEW_TASK_FACTOR * loss_before)
+            self._writer.log_event("sheet", sheet_id=layout.id, training=training, gauges=layout.described())
+        self._recent.append((layout, numbers))
+        position = self.steps, segment.epoch, segment.batch, now(), segment.global_step
+        self._writer.add_step(MetricRow(*position, layout, numbers, is_skipped))
+        self.steps += 1
 
 
-class MetricLayout:
-    """The gauges that some probes feed."""
-
-    def __init__(self, sheet_id: int, metric_keys: Sequence[MetricKey]) -> None:
-        self.id = sheet_id
-        firsts = {(metric_key.subject, metric_key.measure): metric_key for metric_key in metric_keys}
-        self.gauges = sorted(firsts.values(), key=lambda metric_key: metric_key.measure == RESULT)
-        places = {(gauge.subject, gauge.measure): place for place, gauge in enumerate(self.gauges)}
-        place_of_probes = np.array(
-            [places[metric_key.subject, metric_key.measure] for metric_key in metric_keys], np.intp
-        )
-        counts = np.bincount(place_of_probes)
-        self._order, self._starts = np.argsort(place_of_probes, kind="stable"), np.cumsum(counts) - counts
-        measures = np.array([gauge.measure for gauge in self.gauges], object)
-        self._is_norm = np.isin(measures, NORMS)
-        self.is_gradient, self.is_update = measures == "gradient_norm", measures == "update_norm"
-        self._shares = np.where(np.isin(measures, ("learning_rate", "loss_scale")), counts, 1)
-        self._scaled = [
-            (np.array([gauge.scaled_by == subject for gauge in self.gauges]), place)
-            for (subject, measure), place in places.items()
-            if measure == "loss_scale"
-        ]
-        self._bits = np.where(self._is_norm, _WITHOUT_LOW_BYTE, _ALL_BITS).astype(np.uint32)[measures != RESULT]
-
-    def values(self, numbers: NDArray[Any]) -> NDArray[np.float64]:
-        """A row for each row of numbers."""
-        with np.errstate(all="ignore"):
-            values = np.add.reduceat(numbers[:, self._order], self._starts, axis=1, dtype=np.float64) / self._shares
-            np.sqrt(2 * values, out=values, where=self._is_norm)
-            for is_scaled, place in self._scaled:
-                np.divide(values, values[:, [place]], out=values, where=is_scaled)
-        return values
-
-    def stored(self, numbers: NDArray[Any], skipped: Sequence[bool]) -> NDArray[np.float32]:
-        readings = np.empty((len(numbers), len(self._bits) + 1), np.float32)
-        with np.errstate(all="ignore"):
-            readings[:, :-1], readings[:, -1] = self.values(numbers)[:, : len(self._bits)], skipped
-        readings.view(np.uint32)[:, :-1] &= self._bits
-        return readings
-
-    def loss_in(self, numbers: NDArray[Any]) -> float:
-        return float(np.abs(self.values(numbers[None])[0, [each.measure == "loss" for each in self.gauges]]).sum())
-
-    def levels(self, readings: NDArray[np.float32]) -> dict[str, float]:
-        """For the loss and each kind of norm, the greatest of the last few steps."""
-        sizes = np.nan_to_num(np.abs(readings[-10:, :-1]), posinf=0).max(axis=0)
-        measures = np.array([gauge.measure for gauge in self.gauges[: len(sizes)]], object)
-        return {measure: float(sizes[measures == measure].max(initial=0)) for measure in ("loss", *NORMS)}
-
-    def described(self) -> list[tuple[str, str, str | None]]:
-        return [*(gauge[:3] for gauge in self.gauges[: len(self._bits)]), ("update", "skipped", None)]
+def _note_bad_readings(report: StepReport, layout: MetricLayout) -> None:
+    readings = layout.readings(report.metrics.values[None])[0]
+    losses, results, updates = {}, {}, {}
+    for position in np.flatnonzero(~np.isfinite(readings)):
+        key, value = layout.keys[position], NonFinite.of_number(readings[position])
+        if key.measure == "loss":
+            losses[key.subject] = value
+        elif key.measure == RESULT:
+            results[key.subject] = value
+        elif key.measure == "gradient_norm":
+            report.bad_gradient = max(report.bad_gradient, value)
+        elif key.measure == "update_norm" and key.variable:
+            updates[key.variable] = NonFinite.of_number(readings[layout.positions[key.subject, "norm"]])
+    report.bad_losses, report.bad_results, report.bad_updates = losses, results, updates
+    has_changed = readings[layout.measures == "update_norm"].any()
+    report.is_skipped = report.segment.trains and bool(report.bad_gradient or losses) and not has_changed
 
 
 class _Trainings:
@@ -102,92 +107,15 @@ class _Trainings:
     """
 
     def __init__(self) -> None:
-        self._numbers: dict[frozenset[Hashable], int] = {}
+        self._numbers: dict[frozenset[str | None], int] = {}
         self._new = itertools.count()
 
-    def number_of(self, gauges: Sequence[MetricKey], has_jumped: bool) -> int:
-        variables = frozenset(each.variable for each in gauges if each.measure in NORMS)
-        rates = frozenset(each.variable for each in gauges if each.measure == "learning_rate")
-        if rates in self._numbers:
-            self._numbers[variables] = self._numbers[rates]
-        elif variables not in self._numbers or (rates and has_jumped):
-            self._numbers[variables] = next(self._new)
-        if rates:
-            self._numbers[rates] = self._numbers[variables]
-        return self._numbers[variables]
-
-
-class Vitals:
-    def __init__(self, files: RecordingWriter) -> None:
-        self.steps = 0
-        self._files = files
-        self._sheets: dict[tuple[MetricKey, ...], MetricLayout] = {}
-        self._told: set[int] = set()
-        self._trainings = _Trainings()
-        self._recent: deque[tuple[MetricLayout, NDArray[Any]]] = deque(maxlen=3)
-        self._latest: tuple[tuple[MetricKey, ...], MetricLayout] | None = None
-        self._skips: deque[int] = deque(maxlen=60)
-        self._first_good: int | None = None
-
-    def take(
-        self,
-        metric_keys: tuple[MetricKey, ...],
-        numbers: NDArray[Any],
-        trains: bool,
-        epoch: int | None,
-        batch: int | None,
-    ) -> set[Sign]:
-        sheet = self._sheet_of(metric_keys)
-        if math.isfinite(sum(numbers.tolist())):  # Quicker than NumPy, whose code a step has driven out of the cache.
-            if trains:
-                self._store(sheet, numbers, False, epoch, batch)
-            return set()
-        values = sheet.values(numbers[None])[0]
-        is_bad = ~np.isfinite(values)
-        skipped = trains and bool(is_bad[sheet.is_gradient].any() and not values[sheet.is_update].any())
-        if trains:
-            self._store(sheet, numbers, skipped, epoch, batch)
-        signs = {STALL} if skipped and self._has_stalled() else set()
-        for place in np.flatnonzero(is_bad):
-            gauge, is_nan = sheet.gauges[place], bool(np.isnan(values[place]))
-            if gauge.measure == "loss" or (gauge.measure == RESULT and not skipped):
-                signs.add(Sign(gauge.measure, gauge.subject, is_nan))
-            elif gauge.measure == "update_norm":
-                signs.add(Sign("weight", gauge.variable, is_nan))
-        return signs
-
-    def ends_in_skips(self) -> bool:
-        """Whether training will have stalled, should it end here."""
-        if not self._skips or self._skips[-1] != self.steps - 1:
-            return False
-        wanted = range(max(0, self.steps - 5), self.steps)
-        return list(self._skips)[-len(wanted) :] == list(wanted)
-
-    def _has_stalled(self) -> bool:
-        """Only a trigger: the rule that counts is that of sql/library/harms.sql."""
-        relapses = [step for step in self._skips if self._first_good is not None and step > self._first_good]
-        in_last_20 = sum(step >= self.steps - 20 for step in relapses)
-        return in_last_20 >= 12 or sum(step >= self.steps - 60 for step in self._skips) >= 30
-
-    def _sheet_of(self, metric_keys: tuple[MetricKey, ...]) -> MetricLayout:
-        if not self._latest or self._latest[0] is not metric_keys:  # To hash them would cost more than all the rest.
-            if metric_keys not in self._sheets:
-                self._sheets[metric_keys] = MetricLayout(len(self._sheets), metric_keys)
-            self._latest = metric_keys, self._sheets[metric_keys]
-        return self._latest[1]
-
-    def _store(
-        self, sheet: MetricLayout, numbers: NDArray[Any], skipped: bool, epoch: int | None, batch: int | None
-    ) -> None:
-        if sheet.id not in self._told:
-            self._told.add(sheet.id)
-            before = max((each.loss_in(row) for each, row in self._recent), default=math.inf)
-            training = self._trainings.number_of(sheet.gauges, sheet.loss_in(numbers) > 10 * before)
-            self._files.tell("sheet", sheet_id=sheet.id, training=training, gauges=sheet.described())
-        self._recent.append((sheet, numbers))
-        self._files.add(MetricRow(self.steps, epoch, batch, now(), sheet, numbers, skipped))
-        if skipped:
-            self._skips.append(self.steps)
-        elif self._first_good is None:
-            self._first_good = self.steps
-        self.steps += 1
+    def number_of(self, layout: MetricLayout, has_loss_jumped: bool) -> int:
+        optimizers = frozenset(key.variable for key in layout.keys if key.measure == "learning_rate")
+        if optimizers in self._numbers:
+            self._numbers[layout.variables] = self._numbers[optimizers]
+        elif layout.variables not in self._numbers or (optimizers and has_loss_jumped):
+            self._numbers[layout.variables] = next(self._new)
+        if optimizers:
+            self._numbers[optimizers] = self._numbers[layout.variables]
+        return self._numbers[layout.variables]

@@ -1,86 +1,63 @@
-"""The recent past, in memory: snapshots of the variables, and what the program did since."""
+"""The replay buffer: recent snapshots of the variables, and the segments that ran after each."""
 
 import time
-from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from dumpdb.recording.adapter import Segment, Snapshot
 
-State = dict[Hashable, NDArray[Any]]
-_TIME_PER_SNAPSHOT = 100  # The program runs this many times as long as a snapshot took, before the next.
+_TIME_PER_SNAPSHOT = 100  # The program runs this many times as long as a snapshot took, before the next one.
 _LEAST_SECONDS = 1.0
-
-
-@dataclass(eq=False, slots=True)
-class Segment:
-    """A stretch of the program that can be run again from the variables alone. It holds at most one step."""
-
-    entries: list[Any] = field(default_factory=list)  # The adapter's.
-    given: dict[Any, Any] = field(default_factory=dict)  # By their keys, the tensors that it takes and cannot make.
-    made: set[Any] = field(default_factory=set)
-    size: int = 0
-    step: int | None = None
-    epoch: int | None = None
-    batch: int | None = None
-    obstacle: str | None = None  # Why it cannot be run again after all.
 
 
 @dataclass(eq=False)
 class Window:
-    state: State
+    """A snapshot and the segments after it."""
+
+    snapshot: Snapshot
     segments: list[Segment] = field(default_factory=list)
-    size: int = 0
+    segment_bytes: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.snapshot.nbytes + self.segment_bytes
 
 
-def badness(array: NDArray[Any]) -> tuple[bool, bool]:
-    """Whether it holds a NaN, and whether an infinity."""
-    if array.dtype.kind in "biuOSU" or np.isfinite(array).all():
-        return False, False
-    return bool(np.isnan(array).any()), bool(np.isinf(array).any())
+class ReplayBuffer:
+    """Keeps the two latest windows, so that the step before a failure is there too.
 
-
-def new_badness(before: NDArray[Any], after: NDArray[Any]) -> list[bool]:
-    """True if it has gained a NaN, and False if an infinity."""
-    if not any(now := badness(after)):
-        return []
-    return [is_nan for is_nan, has, had in zip((True, False), now, badness(before), strict=True) if has and not had]
-
-
-def size_of(state: State) -> int:
-    return sum(array.nbytes for array in state.values())
-
-
-class Tape:
-    """Two windows, so that the step before a failure is there too. With one that a stall pins, each has a third."""
+    Replays that have to wait may hold on to one more, so each window gets a third of the budget.
+    """
 
     def __init__(self, budget: float) -> None:
-        self.share = budget / 3
-        self.windows = [Window({})]
+        self.window_budget = budget / 3
+        self._windows: list[Window] = []
         self._due = 0.0
 
-    def add(self, segment: Segment) -> None:
-        self.windows[-1].segments.append(segment)
-        self.windows[-1].size += segment.size
+    @property
+    def is_over_budget(self) -> bool:
+        """Whether the variables are too large for a snapshot. Nothing can be replayed then."""
+        return any(window.snapshot.nbytes > self.window_budget for window in self._windows[-1:])
 
-    def meet(self, key: Hashable, value: NDArray[Any]) -> None:
-        """A variable that is new to the tape had this value all along, as far as the tape's ops can tell."""
-        for window in self.windows:
-            window.state[key] = value
-            window.size += value.nbytes
+    def add(self, segment: Segment) -> None:
+        if self._windows and not self.is_over_budget:
+            self._windows[-1].segments.append(segment)
+            self._windows[-1].segment_bytes += segment.size
+
+    def history(self) -> list[Window]:
+        """Returns the windows that can be replayed. Later segments are not added to them."""
+        usable = [window for window in self._windows if window.snapshot.nbytes <= self.window_budget]
+        if self.is_over_budget:
+            return []
+        return [Window(window.snapshot, window.segments.copy(), window.segment_bytes) for window in usable]
+
+    def is_snapshot_due(self) -> bool:
+        is_full = any(window.segments and window.nbytes > self.window_budget for window in self._windows[-1:])
+        return is_full or time.perf_counter() > self._due
+
+    def rotate(self, snapshot: Snapshot, seconds: float) -> None:
+        """Begins a window with a snapshot that took `seconds`, and drops the oldest."""
+        self._windows = [*self._windows[-1:], Window(snapshot)]
+        self._due = time.perf_counter() + max(seconds * _TIME_PER_SNAPSHOT, _LEAST_SECONDS)
 
     def clear(self) -> None:
-        self.windows = [Window({})]
-
-    def is_due(self) -> bool:
-        return time.perf_counter() > self._due or self.windows[-1].size > self.share
-
-    def turn(self, state: State, started: float) -> None:
-        self.windows = [self.windows[-1], Window(state, size=size_of(state))]
-        ended = time.perf_counter()
-        self._due = ended + max((ended - started) * _TIME_PER_SNAPSHOT, _LEAST_SECONDS)
-
-
-def segments_of(windows: Iterable[Window]) -> list[Segment]:
-    return [segment for window in windows for segment in window.segments]
+        self._windows = []

@@ -1,97 +1,128 @@
-"""Goes back along the tape, and runs segments again with every op measured."""
+"""Investigates one trigger: replays its segment, finds where the bad value comes from, and writes the runs.
 
-from collections.abc import Collection, Hashable
-from typing import NamedTuple
+This may run in a forked process, so it changes nothing but the files that it is given, and returns plain data.
+"""
 
-from dumpdb.recording.adapter import Adapter, Replayer, UnreplayableError
-from dumpdb.recording.metrics.vitals import Sign
-from dumpdb.recording.replay.buffer import Segment, State, Window, badness, new_badness, segments_of
-from dumpdb.recording.trace.ops import Trace, ValueCache
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
+from dumpdb.recording.adapter import Adapter, NonFinite, Segment, Snapshot
+from dumpdb.recording.errors import UnreplayableError
+from dumpdb.recording.replay.buffer import Window
+from dumpdb.recording.replay.steps import TracedFailure, TracedSegment, first_to_spoil, newly_bad, trace_failure
+from dumpdb.recording.trace.ops import Node, Trace
+from dumpdb.recording.trace.provenance import Provenance, Source, provenance_of
+from dumpdb.recording.trace.run_writer import write_run
+from dumpdb.recording.trace.value_cache import ValueCache
+from dumpdb.recording.trace.writer import RunFiles, WrittenRun
 
-class Replayed(NamedTuple):
-    traces: list[tuple[Trace, Segment]]  # The failing run is the last.
-    before: State
-    after: State
-
-    def shows(self, sign: Sign) -> bool:
-        """Not for a loss or a weight, which only a verdict explains."""
-        trace = self.traces[-1][0]
-        if sign.kind == "variable":
-            return sign.subject in self.after and any(badness(self.after[sign.subject]))
-        return any(sign.kind != "result" or output.node.role == "result" for output in trace.bad_outputs())
-
-
-def replay_failure(
-    adapter: Adapter, windows: list[Window], failing: Segment, cache: ValueCache, since: int
-) -> Replayed:
-    """Traces the failing segment, and the step before unless it is earlier than the step `since`."""
-    segments = segments_of(windows)
-    segments = segments[: segments.index(failing) + 1]
-    run = _with_feeders(adapter, segments)
-    earlier = segments[: segments.index(run[0])]
-    usable = earlier[max((at + 1 for at, each in enumerate(earlier) if each.obstacle), default=0) :]
-    step_before = [each for each in usable if each.step is not None and each.step >= since][-1:]
-    traces: list[tuple[Trace, Segment]] = []
-    failing_trace, before = Trace(cache, adapter.host_device(), is_failing=True), None
-    for window in windows:
-        wanted = [at for at, each in enumerate(window.segments) if each in (*step_before, *run)]
-        if not wanted:
-            continue
-        replayer = adapter.replayer(window.state)
-        for segment in window.segments[: wanted[-1] + 1]:
-            if segment is run[0]:
-                before = replayer.state()
-            if segment in step_before:
-                traces += _traced_aside(adapter, replayer, segment, cache)
-            else:
-                run_again(replayer, segment, failing_trace if segment in run else None)
-    assert before is not None
-    return Replayed([*traces, (failing_trace, failing)], before, replayer.state())
+NOT_REPRODUCED = (
+    "Run again, it does not fail: it depends on random numbers, on the order of sums on a device, "
+    "or on something that the recorder does not see."
+)
 
 
-def _traced_aside(
-    adapter: Adapter, replayer: Replayer, segment: Segment, cache: ValueCache
-) -> list[tuple[Trace, Segment]]:
-    """Op by op a step rounds differently. It must not change where the next one starts, or fail where it did not."""
-    before, trace = replayer.state(), Trace(cache, adapter.host_device())
-    aside = adapter.replayer(before)
-    run_again(aside, segment, trace)
-    run_again(replayer, segment)
-    return [] if newly_bad(before, aside.state()) - newly_bad(before, replayer.state()) else [(trace, segment)]
+@dataclass
+class Request:
+    """What to investigate."""
+
+    trigger: str
+    subject: str | None
+    windows: Sequence[Window]
+    segment: Segment | None  # None if the variables turned bad at some time in the last window.
+    bad_variables: Mapping[str, NonFinite]
+    values_budget: float = 0
+    first_untraced_step: int = 0
+    files: Sequence[RunFiles] = ()  # For the step before, and for the failing one.
+    weights_path: Path | None = None  # Where to save the last good weights, if they are wanted.
+    wants_state: bool = False  # Whether to return the last good state.
 
 
-def first_to_spoil(adapter: Adapter, window: Window, signs: Collection[Sign]) -> Segment:
-    """The last segment stands in if the replay spoils nothing."""
-    replayer = adapter.replayer(window.state)
-    for segment in window.segments:
-        run_again(replayer, segment)
-        if any(sign in signs for sign in newly_bad(window.state, replayer.state())):
+@dataclass
+class Finding:
+    """What an investigation found."""
+
+    provenance: Provenance | None = None
+    failure: str | None = None  # Why there is no provenance, as a sentence.
+    position: Mapping[str, int | None] = field(default_factory=dict)  # Of the segment that failed first.
+    runs: list[WrittenRun] = field(default_factory=list)  # The failing run is the last.
+    advice: list[str] = field(default_factory=list)  # On how to load the last good weights.
+    last_good: Snapshot | None = None
+    traced: TracedSegment | None = None  # Of a fault in the data, whose pipeline may yet be searched.
+
+
+def investigate(adapter: Adapter, request: Request) -> Finding:
+    try:
+        traced, provenance = _trace(adapter, request)
+    except UnreplayableError as obstacle:
+        return without_replay(adapter, request, f"It cannot be run again: {obstacle}.")
+    except Exception as error:  # It runs the program's own code. The incident stands, whatever went wrong.
+        reason = f"Running it again failed: {type(error).__name__}: {str(error).rstrip('.')}."
+        return without_replay(adapter, request, reason)
+    if provenance is None:
+        finding = Finding(failure=NOT_REPRODUCED)
+    else:
+        finding = Finding(provenance, position=position_of(traced.failing.segment))
+        for (trace, segment), files in zip(filter(None, traced[:2]), request.files, strict=False):
+            finding.runs.append(write_run(trace, files, position_of(segment)))
+        finding.traced = traced.failing if provenance.source is Source.DATA else None
+    _keep_last_good(adapter, request, [traced.state_before], finding)
+    return finding
+
+
+def without_replay(adapter: Adapter, request: Request, reason: str) -> Finding:
+    """Does what can be done from the snapshots alone."""
+    finding = Finding(failure=reason)
+    _keep_last_good(adapter, request, [], finding)
+    return finding
+
+
+def position_of(segment: Segment) -> dict[str, int | None]:
+    return {"step": segment.step, "epoch": segment.epoch, "batch": segment.batch, "global_step": segment.global_step}
+
+
+def _trace(adapter: Adapter, request: Request) -> tuple[TracedFailure, Provenance | None]:
+    window = request.windows[-1]
+
+    def traced_at(segment: Segment, trigger: str) -> tuple[TracedFailure, Provenance | None]:
+        cache = ValueCache(request.values_budget)
+        traced = trace_failure(adapter, request.windows, segment, cache, request.first_untraced_step)
+        trace = traced.failing.trace
+        return traced, provenance_of(trace, _ends_of(trace, trigger, request.subject))
+
+    if request.segment:
+        found = traced_at(request.segment, request.trigger)
+        # A gradient may have lain bad in an accumulator, or in the optimizer's state, for some steps.
+        if not newly_bad(window.snapshot.check(), found[0].state_before.check()) & request.bad_variables.keys():
+            return found
+    return traced_at(first_to_spoil(adapter, window, request.bad_variables) or window.segments[-1], "state")
+
+
+def _ends_of(trace: Trace, trigger: str, subject: str | None) -> list[Node]:
+    """Returns the ops in which a trigger shows."""
+    if trigger == "metric":
+        return [node for node in trace.nodes if subject in node.results]
+    if trigger in ("weight", "state"):
+        return [node for node in trace.nodes if node.writes]
+    if trigger in ("gradient", "stall"):
+        return [node for node in trace.nodes if node.place.phase == "backward"]
+    return [node for node in trace.nodes if node.op_type in ("loss", "raise")]
+
+
+def _keep_last_good(adapter: Adapter, request: Request, replayed: list[Snapshot], finding: Finding) -> None:
+    """Saves the latest state in which none of the bad variables is bad yet."""
+    if not (request.weights_path or request.wants_state):
+        return
+    for snapshot in (*replayed, *(window.snapshot for window in reversed(request.windows))):
+        state = snapshot.check()
+        if state and not any(state.get(key) for key in request.bad_variables):
             break
-    return segment
-
-
-def newly_bad(before: State, after: State) -> set[Sign]:
-    return {
-        Sign("variable", key, is_nan)
-        for key, values in after.items()
-        for is_nan in new_badness(before.get(key, values), values)
-    }
-
-
-def run_again(replayer: Replayer, segment: Segment, trace: Trace | None = None) -> None:
-    if segment.obstacle:
-        raise UnreplayableError(segment.obstacle)
-    replayer.run(segment, trace)
-
-
-def _with_feeders(adapter: Adapter, segments: list[Segment]) -> list[Segment]:
-    """The last segment, after those that made the bad tensors that it was given."""
-    run: list[Segment] = []
-    wanted: set[Hashable] = set()
-    for segment in reversed(segments):
-        if not run or wanted & segment.made:
-            run.insert(0, segment)
-            given = ((key, adapter.elements_of(tensor)) for key, tensor in segment.given.items())
-            wanted |= {key for key, values in given if values is not None and any(badness(values))}
-    return run
+    else:
+        return
+    finding.last_good = snapshot if request.wants_state else None
+    if request.weights_path:
+        try:
+            finding.advice = adapter.save_weights(snapshot, request.weights_path)
+        except Exception as error:  # It runs the program's own code. The verdict stands without it.
+            finding.advice = [f"The last good weights could not be saved: {type(error).__name__}: {error}"]

@@ -1,17 +1,37 @@
-"""The recorder's words go to stderr, and its questions to another process, so that the program never loads DuckDB."""
+"""Asks `why` and `health` about a recording in another process, so that the program never loads DuckDB.
+
+dumpdb/analysis_worker.py is that process. The request and the answer travel as JSON.
+"""
 
 import json
 import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from dumpdb.text import printable
+from dumpdb.recording.hooks import signals
 
-_HOME = str(Path(__file__).parents[3])
+WORKER = "dumpdb.analysis_worker"
+TIME_LIMIT_SECONDS, TIME_LIMIT_AT_THE_END_SECONDS = 60, 600
+PACKAGE_PARENT = str(Path(__file__).parents[3])
+
+
+class AnalysisError(Exception):
+    """The analysis process failed, or ran out of time."""
+
+
+@dataclass(frozen=True)
+class AnalysisRequest:
+    directory: str
+    database: str | None = None  # The file to ingest into. If it cannot be written, the answer comes from memory.
+    replaces_earlier: bool = False  # Whether the recording has just begun.
+    asks_why: bool = False
+    incident: tuple[str, int] | None = None  # The name of its recording's files, and its number there.
+    health: Mapping[str, object] | None = None  # The arguments of Database.health, if that is to be asked.
+    is_urgent: bool = False  # The job is waiting, so the worker must not wait for the database.
 
 
 class Finding(NamedTuple):
@@ -21,39 +41,39 @@ class Finding(NamedTuple):
     line: str
 
 
-class Verdict(NamedTuple):
-    options: str  # Those that make a command answer about this recording.
-    kind: str | None = None  # None if nothing is harmed.
-    harm_kind: str | None = None
-    story: str = ""
-    is_by_design: bool = False  # It is an infinity that the program wrote down.
-    findings: Sequence[Finding] = ()
+@dataclass
+class Analysis:
+    options: str = ""  # Those that make a command answer about this recording.
+    outcome: str | None = None  # Of the asked incident, or else of the gravest that fails `why --check`.
+    is_harmed: bool = False  # Whether a NaN or an infinity has caused an incident that fails the check.
+    passes_check: bool = False
+    verdict: str = ""  # The verdict with its line and its cure, or what `why` says in its place.
+    incidents: Sequence[str] = ()  # A line on each.
+    findings: Sequence[Finding] = field(default_factory=list)
+    warning: str | None = None  # Why the database was not written.
 
 
-def say(text: str) -> None:
-    with suppress(OSError, ValueError):
-        print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr or sys.__stderr__, flush=True)
-
-
-def judge(
-    directory: Path,
-    database: str | None = None,
-    instead_of: Path | None = None,
-    why: bool = True,
-    health: Mapping[str, object] | None = None,
-) -> Verdict:
-    """What `why` says of a recording, and `health` if given its arguments. It is ingested into `database` or memory."""
-    question = json.dumps([directory, database, instead_of, why, health], default=str)
-    done = subprocess.run(
-        [sys.executable, "-m", "dumpdb.analysis_worker", question],
-        cwd=_HOME,
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+def analyze_in_subprocess(request: AnalysisRequest) -> Analysis:
+    limit = TIME_LIMIT_SECONDS if request.is_urgent else TIME_LIMIT_AT_THE_END_SECONDS
+    try:
+        with signals.interruptible():
+            done = subprocess.run(
+                [sys.executable, "-m", WORKER, json.dumps(asdict(request))],
+                cwd=PACKAGE_PARENT,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=limit,
+                start_new_session=True,  # A signal to the job's process group is not meant for it.
+            )
+    except subprocess.TimeoutExpired:
+        raise AnalysisError(f"The analysis took more than {limit} seconds.") from None
+    except OSError as error:
+        raise AnalysisError(f"The analysis could not be started: {error.strerror}.") from None
     if not done.stdout:
-        raise RuntimeError((done.stderr.strip() or "The ingest was stopped.").splitlines()[-1])
-    verdict = Verdict(**json.loads(done.stdout))
-    return verdict._replace(findings=[Finding(*each) for each in verdict.findings])
+        raise AnalysisError((done.stderr.strip() or "The analysis was ended from outside.").splitlines()[-1])
+    analysis = Analysis(**json.loads(done.stdout.splitlines()[-1]))
+    analysis.findings = [Finding(*finding) for finding in analysis.findings]
+    return analysis

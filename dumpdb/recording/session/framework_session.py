@@ -1,57 +1,54 @@
-"""What records one framework. A program may import two, and which of them trains shows only later."""
+"""The recorder for one framework. A program may import two, and which of them trains shows only later."""
 
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import import_module
-from pathlib import Path
 
+from dumpdb.recording.adapter import Adapter, Sink
 from dumpdb.recording.hooks.guard import HookGuard
-from dumpdb.recording.recorder import Recorder
-from dumpdb.recording.session.analysis_client import say
-from dumpdb.recording.session.directories import worker_number
+from dumpdb.recording.recorder import Listener, Recorder, State
 from dumpdb.recording.settings import Settings
 from dumpdb.recording.trace.writer import RecordingWriter
 
 
-class Lane:
-    def __init__(self, directory: Path, settings: Settings, on_fault: Callable[[Exception], None]) -> None:
-        self._files = RecordingWriter(directory, worker_number())
-        self.recorder = Recorder(self._files, settings, on_fault)
-        self.guard = HookGuard(self.recorder)
+class FrameworkSession:
+    def __init__(self, framework: str, writer: RecordingWriter, settings: Settings, listener: Listener) -> None:
+        self.writer, self._listener = writer, listener
+        self._package = f"dumpdb.recording.adapters.{framework}"
+        self.recorder = Recorder(self._make_adapter, writer, settings, listener)
 
-    def attach(self, framework: str, on_steps: Callable[[int, Mapping[str, float]], None]) -> None:
-        def tell_steps(steps: int, levels: dict[str, float]) -> None:
-            if not (self.recorder.is_looking or self.recorder.is_harmed):
+    def attach(self, on_steps: Callable[[int, Mapping[str, float]], None]) -> None:
+        """Installs the hooks. `on_steps` takes the number of steps and their latest levels, every few seconds."""
+
+        def pass_on(steps: int, levels: dict[str, float]) -> None:
+            if self.recorder.state is State.WATCHING:
                 on_steps(steps, levels)
 
-        try:
-            adapter = import_module(f"dumpdb.recording.adapters.{framework}.adapter").create(self.recorder, self.guard)
-            self.recorder.adapter = adapter
-            adapter.attach()
-        except (AttributeError, ImportError, KeyError) as lack:  # The other framework may be the one that trains.
-            self.guard.is_open = False
-            self.detach()
-            self.recorder.adapter = None
-            version = getattr(sys.modules[framework], "__version__", "of this version")
-            message = f"{framework} {version} is not watched ({lack}). Upgrade it, or dumpdb if that is the older."
-            self.recorder.gap("not_watched", message)
-            say(f"dumpdb: Warning: {message}")
-        else:
-            self._files.keep_flushing(tell_steps, self.recorder.on_fault)
+        self.recorder.adapter.attach()
+        self.writer.keep_flushing(pass_on, self._listener.on_fault)
 
-    def attach_to_keras(self, framework: str) -> None:
-        if self.recorder.adapter:
-            import_module(f"dumpdb.recording.adapters.{framework}.keras_hooks").KerasHooks(
-                self.recorder.adapter
-            ).attach()
+    def attach_to_keras(self) -> None:
+        import_module(f"{self._package}.keras_hooks").KerasHooks(self.recorder.adapter).attach()
+
+    def end(self, error: BaseException | None, program_has_ended: bool) -> None:
+        try:
+            self.guard.run_always(self.recorder.end, (error, program_has_ended), {})
+        finally:
+            self.detach()
 
     def detach(self) -> None:
-        if self.recorder.adapter:
-            self.recorder.adapter.detach()
+        self.guard.is_open = False
+        self.recorder.adapter.detach()
 
     def abandon(self) -> None:
-        self.recorder.tape.clear()
+        """Gives up after a fault, from any thread. The hooks stay where they are, and do nothing."""
+        self.guard.is_open = False
+        self.recorder.abandon()
         with suppress(Exception):
-            self._files.flush()
-        self._files.close()
+            self.writer.flush()
+        self.writer.close()
+
+    def _make_adapter(self, sink: Sink) -> Adapter:
+        self.guard = HookGuard(sink)
+        adapter: Adapter = import_module(f"{self._package}.adapter").create(sink, self.guard)
+        return adapter

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from dumpdb.recording.session.analysis_client import Finding, say
+from dumpdb.recording.session.analysis_client import AnalysisError, Finding
+from dumpdb.recording.session.console import say
 
 _FEWEST_STEPS = 4
 _FIRST_PAUSE = 2.0
@@ -16,10 +17,10 @@ _LEFT_TO_THE_VERDICT = "not_finite"
 
 
 class HealthMonitor:
-    """It asks at growing intervals, and sooner if a level has surged since it last asked."""
+    """Asks at growing intervals, and sooner if the loss or a norm has tripled since it last asked."""
 
     def __init__(self, ask: Callable[[], Sequence[Finding]]) -> None:
-        self.told: set[str] = set()
+        self.warned_of: set[str] = set()
         self.is_on = True
         self._ask = ask
         self._lows: dict[str, float] = {}
@@ -28,7 +29,7 @@ class HealthMonitor:
         self._pause, self._surge_pause = 0.0, _FIRST_PAUSE
         self._longest_pause, self._asked_at = math.inf, -math.inf
 
-    def see(self, steps: int, levels: Mapping[str, float]) -> None:
+    def update(self, steps: int, levels: Mapping[str, float]) -> None:
         """Takes the number of steps so far, and the levels of the latest. It returns at once."""
         for measure, level in levels.items():
             self._has_surged |= level > _SURGE * self._lows.get(measure, math.inf)
@@ -41,16 +42,16 @@ class HealthMonitor:
             else:
                 self._pause = min(4 * max(self._pause, _FIRST_PAUSE), self._longest_pause)
             self._lows, self._has_surged, self._asked_at, self._steps_asked = {}, False, math.inf, steps
-            self.see(steps, levels)
+            self.update(steps, levels)
             threading.Thread(target=self._ask_and_tell, name="dumpdb-health", daemon=True).start()
 
     def _ask_and_tell(self) -> None:
         began = time.monotonic()
-        with suppress(OSError, RuntimeError):  # The question at the end will say what is wrong.
+        with suppress(AnalysisError):  # The question at the end will say what is wrong.
             for finding in self._ask():
-                is_new = finding.cause not in (*self.told, _LEFT_TO_THE_VERDICT)
+                is_new = finding.cause not in (*self.warned_of, _LEFT_TO_THE_VERDICT)
                 if self.is_on and finding.severity == "warning" and is_new:
-                    self.told.add(finding.cause)
+                    self.warned_of.add(finding.cause)
                     say(f"\ndumpdb: Warning: {finding.line}")
         self._asked_at = time.monotonic()
         self._longest_pause = _TIME_PER_QUESTION * (self._asked_at - began)

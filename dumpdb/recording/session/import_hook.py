@@ -8,18 +8,20 @@ from types import ModuleType
 
 from dumpdb.recording.hooks.patching import hide_frame
 
+FRAMEWORKS = ("tensorflow", "torch")  # Each has a package in dumpdb/recording/adapters/.
+
 
 class ImportHook:
-    """Frameworks import each other, so it waits for the outermost."""
+    """Calls back after a module is imported, while it is entered. Frameworks import each other, so it waits for all."""
 
     def __init__(self, names: Collection[str], on_import: Callable[[], None]) -> None:
         self._names, self._on_import = set(names), on_import
         self._depth = 0
 
-    def start(self) -> None:
+    def __enter__(self) -> None:
         sys.meta_path.insert(0, self)
 
-    def stop(self) -> None:
+    def __exit__(self, *_: object) -> None:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 

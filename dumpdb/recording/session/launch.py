@@ -1,7 +1,7 @@
 """Replaces this process by a plain Python that runs the program, and starts the recorder inside it."""
 
 import atexit
-import json
+import ctypes
 import os
 import sys
 import weakref
@@ -9,38 +9,37 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from dumpdb.recording.session.directories import claim
+from dumpdb.recording.session.child_processes import startup_variables
 from dumpdb.recording.session.session import Session
 from dumpdb.recording.settings import Settings
-
-_STARTUP = Path(__file__).with_name("startup")
+from dumpdb.recording.trace.journal import Journal
 
 
 def launch(
-    arguments: Sequence[str], environment: Mapping[str, str], wanted: Path, database: str, settings: Settings
+    program: Sequence[str], environment: Mapping[str, str], journal: Journal, database: str, settings: Settings
 ) -> NoReturn:
-    orders = {
-        "directory": str(claim(wanted)),
-        "wanted": str(wanted),
+    """Runs the program in this very process, so that it has the same id, terminal and signals as under `python`."""
+    os.set_inheritable(journal.descriptor, True)
+    arguments = {
+        "journal_path": str(journal.path),
+        "descriptor": journal.descriptor,
         "database": database,
         "settings": asdict(settings),
     }
-    search_path = environment.get("PYTHONPATH")
-    told = {"orders": orders, "search_path": search_path, "home": str(Path(__file__).parents[3])}
-    added = {"DUMPDB_RUN": json.dumps(told), "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), search_path]))}
-    os.execve(sys.executable, [sys.executable, *arguments], {**environment, **added})
+    added = startup_variables(environment, f"{__name__}:begin", arguments)
+    os.execve(sys.executable, [sys.executable, *program], {**environment, **added})
 
 
-def begin(directory: str, wanted: str, database: str, settings: Mapping[str, object]) -> None:
-    """Runs before the program does, so `end` runs after the program's own exit handlers."""
-    session = Session(Path(directory), Path(wanted), Settings(**settings))  # type: ignore[arg-type]
+def begin(journal_path: str, descriptor: int, database: str, settings: Mapping[str, Any]) -> None:
+    """Starts the session. It runs before the program does, so `end` runs after the program's own exit handlers."""
+    os.set_inheritable(descriptor, False)
+    session = Session(Journal(Path(journal_path), descriptor), database, Settings(**settings))
 
     def end() -> None:
-        session.finish(getattr(sys, "last_value", None), database, speaks_when_healthy=True)
-        if session.is_harmed:
-            _exit_with(1)
+        if session.finish(getattr(sys, "last_value", None), program_has_ended=True).outcome == "spoiled":
+            _exit_with_1_in_place_of_0()
 
     import_module("concurrent.futures.thread")  # pyarrow may import it in `end`, when Python no longer allows that.
     weakref.finalize(session, int).detach()  # So finalizers run after `end`. PyTorch's take some of its ops away.
@@ -48,10 +47,16 @@ def begin(directory: str, wanted: str, database: str, settings: Mapping[str, obj
     session.start()
 
 
-def _exit_with(status: int) -> None:
-    """Python has settled on its status by now. C's last handlers change it, once Python has closed every file."""
-    import ctypes
+def _exit_with_1_in_place_of_0() -> None:
+    """Changes the exit status through C's exit handlers, which run once Python has closed every file.
 
+    Python has settled on its status by now, and does not tell it. Handlers run in reverse order, and those of `on_exit`
+    are given the status. `__cxa_finalize(0)` runs every handler of `__cxa_atexit`, and so reaches `_exit(1)`. With any
+    other status it runs none, and the next handler exits with that status.
+    """
     libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(status), None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc["_exit"], None)
+        libc.on_exit(libc["__cxa_finalize"], None)
     libc["__cxa_atexit"](libc["fflush"], None, None)

@@ -2,148 +2,169 @@
 
 import os
 import sys
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, ClassVar
 
-from dumpdb.recording.session.analysis_client import Verdict, judge, say
-from dumpdb.recording.session.directories import have_peers_ended
-from dumpdb.recording.session.health_monitor import HealthMonitor
-from dumpdb.recording.session.import_hook import ImportHook
+from dumpdb.recording.hooks import signals
+from dumpdb.recording.hooks.warning_places import warnings_at_the_programs_lines
+from dumpdb.recording.replay.fork import is_forking_for_replay
+from dumpdb.recording.session import child_processes
+from dumpdb.recording.session.analysis_client import Analysis
+from dumpdb.recording.session.directories import have_peers_ended, worker_number
+from dumpdb.recording.session.import_hook import FRAMEWORKS, ImportHook
+from dumpdb.recording.session.reporter import Reporter
 from dumpdb.recording.settings import Settings
-from dumpdb.text import counted
+from dumpdb.recording.trace.journal import Journal
 
 if TYPE_CHECKING:
-    from dumpdb.recording.session.framework_session import Lane
-
-_FRAMEWORKS = ("tensorflow", "torch")  # Each has a package here, with the modules `watch` and `keras_hooks`.
+    from dumpdb.recording.incidents.log import Incident
+    from dumpdb.recording.session.framework_session import FrameworkSession
+    from dumpdb.recording.trace.writer import RecordingWriter
 
 
 class Session:
+    """Attaches a recorder to each framework that the program imports, and is their `Listener`."""
+
     active: ClassVar["Session | None"] = None
 
-    def __init__(self, directory: Path, wanted: Path, settings: Settings) -> None:
-        self.directory, self._settings = directory, settings
-        self._instead_of = None if wanted == directory else wanted
-        self.is_harmed = False
-        self._imports = ImportHook((*_FRAMEWORKS, "keras"), self._attach)
-        self._lookout = HealthMonitor(lambda: judge(directory, why=False, health=settings.health).findings)
-        self._lanes: dict[str | None, Lane] = {}
+    def __init__(self, journal: Journal, database: str | None, settings: Settings) -> None:
+        self.directory = journal.path.parent
+        self._journals, self._database, self._settings = [journal], database, settings
+        self._reporter = Reporter(self.directory, database, settings)
+        self._imports = ImportHook((*FRAMEWORKS, "keras"), self._attach)
+        self._frameworks: dict[str, FrameworkSession | None] = {}  # None for one that the adapter does not fit.
+        self._writers: list[RecordingWriter] = []
+        self._hooks = ExitStack()
         self._has_keras = self._has_failed = False
 
     def start(self) -> None:
         Session.active = self
-        self._imports.start()
+        self._hooks.enter_context(signals.wrapped_handlers())
+        self._hooks.enter_context(warnings_at_the_programs_lines())
+        self._hooks.enter_context(child_processes.watched_children(self.directory))
+        self._hooks.enter_context(self._imports)
         self._attach()
 
-    def leave_to_parent(self) -> None:
-        """In a forked child."""
-        Session.active = None
-        self._imports.stop()
-        self._close_gates()
-
-    def finish(self, error: BaseException | None, database: str | None, speaks_when_healthy: bool) -> None:
+    def finish(self, error: BaseException | None, program_has_ended: bool) -> Analysis:
+        """Ends the recording, and prints the verdict. `error` is what ended the program or the block."""
         if Session.active is not self:
-            return
-        Session.active, self._lookout.is_on = None, False
-        self._imports.stop()
+            return Analysis()
+        self._reporter.health.is_on = False
         try:
-            self._end(error)
+            self._end(error, program_has_ended)
         except Exception as fault:
-            self._fail(fault)
-        recorders = [lane.recorder for lane in self._lanes.values()]
-        self.is_harmed = any(each.is_harmed for each in recorders)
-        if self._has_failed and not self.is_harmed:
-            return
-        if not (any(each.has_gaps for each in recorders) or self.is_harmed or speaks_when_healthy or database):
-            return
-        if not have_peers_ended(self.directory, wait=self.is_harmed) and not self.is_harmed:
-            return  # The last worker speaks for all.
-        try:
-            verdict = judge(self.directory, database, self._instead_of, health=self._settings.health)
-            self._tell(verdict, [line for each in recorders for line in each.advice], speaks_when_healthy)
-        except (OSError, RuntimeError) as fault:
-            story = "".join(f"{each.story}\n" for each in recorders if each.story)
-            say(f"dumpdb: {story}{self.directory} could not be ingested: {fault}")
-
-    def _end(self, error: BaseException | None) -> None:
-        if not self._lanes and not self._has_failed:
-            self._open(None)
-        lanes = list(self._lanes.values())
-        try:
-            for lane in lanes * (not self._has_failed):
-                with lane.guard:
-                    lane.recorder.end(error)
+            self.on_fault(fault)
         finally:
-            self._close_gates()
-            for lane in lanes:
-                lane.detach()
+            Session.active = None
+            self._hooks.close()
+            for journal in self._journals:
+                journal.close()
+        recorders = [framework.recorder for framework in self._attached()]
+        incidents = [incident for recorder in recorders for incident in recorder.incidents]
+        has_news = bool(incidents) or any(journal.gaps for journal in self._journals)
+        if self._has_failed and not incidents:
+            return Analysis()
+        if not (has_news or program_has_ended or self._database):
+            return Analysis()
+        # A verdict on spoiled weights needs the ops of every worker. Otherwise the last worker speaks for all.
+        is_spoiled = any(incident.variable and incident.is_ongoing for incident in incidents)
+        if not have_peers_ended(self.directory, wait=is_spoiled) and not incidents:
+            return Analysis()
+        advice = [line for recorder in recorders for line in recorder.advice]
+        return self._reporter.report_end(advice, speaks_when_healthy=program_has_ended)
+
+    def on_incident(self, recording: str, incident: "Incident", advice: Sequence[str]) -> str | None:
+        return self._reporter.report_incident(recording, incident, advice)
+
+    def on_warning(self, message: str) -> None:
+        self._reporter.warn(message)
+
+    def on_fault(self, error: Exception) -> None:
+        """Ends the recording without an end in its journal, so that it never counts as healthy. Any thread may call."""
         if self._has_failed:
             return
-        if not any(lane.recorder.has_seen_work or lane.recorder.has_gaps or lane.recorder.is_harmed for lane in lanes):
-            lanes[0].recorder.gap("not_watched", _why_nothing_was_seen())
-        for lane in lanes:
-            lane.recorder.finish()
+        self._has_failed, self._reporter.health.is_on = True, False
+        if os.environ.get("DUMPDB_TRACEBACK"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        for framework in self._attached():
+            framework.abandon()
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else f"{type(error).__name__}: {error}"
+        self.on_warning(f"recording into {self.directory} has stopped, and the program goes on unwatched. {cause}")
+        with suppress(OSError):
+            self._journals[0].log_gap("not_watched", f"The recorder stopped before the program did. {cause}")
 
-    def _tell(self, verdict: Verdict, advice: list[str], speaks_when_healthy: bool) -> None:
-        if verdict.kind is None and not speaks_when_healthy:
+    def leave_to_parent(self) -> None:
+        """Stops recording in a forked child of the program, and only notes whether that trains."""
+        Session.active = None
+        for framework in self._attached():
+            framework.guard.is_open = False
+        for journal in self._journals:
+            journal.close()
+        self._has_failed = True
+        child_processes.report_training(self.directory, lambda: bool(Session.active))
+
+    def _attached(self) -> list["FrameworkSession"]:
+        return [framework for framework in self._frameworks.values() if framework]
+
+    def _end(self, error: BaseException | None, program_has_ended: bool) -> None:
+        from dumpdb.recording.incidents.tracker import described
+
+        frameworks, journal = self._attached(), self._journals[0]
+        for framework in frameworks:
+            if self._has_failed:
+                framework.detach()
+            else:
+                framework.end(error, program_has_ended)
+        if self._has_failed:
             return
-        lines = [f"dumpdb: {verdict.story}", *advice, *self._summary(verdict)]
-        if self.is_harmed:
-            lines = ["", *lines, f"The recording is in {self.directory}. For more, run: dumpdb why {verdict.options}"]
-        say("\n".join(lines))
+        if child_processes.has_trained(self.directory):
+            journal.log_gap("not_watched", child_processes.GAP)
+        has_seen_something = any(each.recorder.has_seen_work or each.recorder.incidents for each in frameworks)
+        if not has_seen_something and not any(journal.gaps for journal in self._journals):
+            journal.log_gap("not_watched", _why_nothing_was_seen())
+        steps = {framework.writer: framework.recorder.steps for framework in frameworks}
+        ending = None if error is None or isinstance(error, SystemExit) else described(error)
+        for writer in self._writers or [self._new_writer()]:
+            writer.end(steps.get(writer, 0), ending)
 
-    def _summary(self, verdict: Verdict) -> list[str]:
-        """What has been said while the job ran is only named."""
-        findings = [each for each in verdict.findings if not (self.is_harmed and each.cause == "not_finite")]
-        warnings = [each for each in findings if each.severity == "warning"]
-        notes = [each.cause for each in findings if each.severity == "note"]
-        lines = [
-            f"  Step {each.step}, {each.cause}: as above." if each.cause in self._lookout.told else f"  {each.line}"
-            for each in warnings
-        ]
-        gone = self._lookout.told - {each.cause for each in verdict.findings if each.severity == "warning"}
-        lines += [f"  The warning of {cause} no longer holds." for cause in sorted(gone)]
-        found = counted(len(warnings), "warning") if warnings else "no warning"
-        found += f", and {counted(len(notes), 'note')} ({', '.join(notes)})" if notes else ""
-        return (
-            [f"Health has {found}. For all, run: dumpdb health {verdict.options}", *lines] if findings or lines else []
-        )
+    def _new_writer(self) -> "RecordingWriter":
+        """Each framework has its own files. The first gets the journal that the recording began with."""
+        from dumpdb.recording.trace.writer import RecordingWriter
 
-    def _open(self, framework: str | None) -> "Lane":
-        from dumpdb.recording.session.framework_session import Lane
-
-        self._lanes[framework] = Lane(self.directory, self._settings, self._fail)
-        return self._lanes[framework]
+        if self._writers:
+            self._journals.append(Journal.begin(self.directory, worker_number()))
+        self._writers.append(RecordingWriter(self._journals[-1]))
+        return self._writers[-1]
 
     def _attach(self) -> None:
         if self._has_failed:
             return
         try:
-            for framework in _FRAMEWORKS:
-                if sys.modules.get(framework) and framework not in self._lanes:
-                    self._open(framework).attach(framework, self._lookout.see)
-            if not self._has_keras and (backend := _keras_backend()) and (lane := self._lanes.get(backend)):
+            for name in FRAMEWORKS:
+                if sys.modules.get(name) and name not in self._frameworks:
+                    self._attach_to(name)
+            if not self._has_keras and (framework := self._frameworks.get(_keras_backend() or "")):
                 self._has_keras = True
-                lane.attach_to_keras(backend)
+                framework.attach_to_keras()
         except Exception as fault:
-            self._fail(fault)
+            self.on_fault(fault)
 
-    def _close_gates(self) -> None:
-        for lane in self._lanes.values():
-            lane.guard.is_open = False
+    def _attach_to(self, name: str) -> None:
+        from dumpdb.recording.session.framework_session import FrameworkSession
 
-    def _fail(self, fault: Exception) -> None:
-        """Any thread may come here. The hooks stay where they are, and do nothing."""
-        if self._has_failed:
-            return
-        self._has_failed, self._lookout.is_on = True, False
-        if os.environ.get("DUMPDB_TRACEBACK"):
-            sys.excepthook(type(fault), fault, fault.__traceback__)
-        self._close_gates()
-        cause = fault.strerror if isinstance(fault, OSError) and fault.strerror else f"{type(fault).__name__}: {fault}"
-        say(f"dumpdb: Warning: recording into {self.directory} has stopped, and the program goes on unwatched. {cause}")
-        for lane in self._lanes.values():
-            lane.abandon()
+        self._frameworks[name] = framework = None
+        try:
+            framework = FrameworkSession(name, self._new_writer(), self._settings, self)
+            framework.attach(self._reporter.health.update)
+            self._frameworks[name] = framework
+        except (AttributeError, ImportError, KeyError) as lack:  # The other framework may be the one that trains.
+            if framework:
+                framework.detach()
+            version = getattr(sys.modules[name], "__version__", "of this version")
+            message = f"{name} {version} is not watched ({lack}). Upgrade it, or dumpdb if that is the older."
+            self._journals[0].log_gap("not_watched", message)
+            self.on_warning(message)
 
 
 def _keras_backend() -> str | None:
@@ -164,7 +185,7 @@ def _why_nothing_was_seen() -> str:
 
 
 def _after_fork() -> None:
-    if Session.active:
+    if Session.active and not is_forking_for_replay():
         Session.active.leave_to_parent()
 
 

@@ -1,11 +1,8 @@
 """The ops of one run with the statistics of their outputs, as an adapter hands them over."""
 
-import heapq
-import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,24 +11,21 @@ from numpy.typing import NDArray
 from dumpdb.formats import moments
 from dumpdb.formats.dtypes import dtype_called
 from dumpdb.formats.values import checksum
+from dumpdb.recording.trace.value_cache import Priority, ValueCache
 
 Frame = tuple[str, int, str]
 HEALTHY_OPS = 100_000  # Past this many, only the ops that meet a bad value are added.
 
 
 class OpContext(NamedTuple):
+    """Where in the model and in the program an op ran."""
+
     layer: str | None = None
     phase: str = "forward"
     stack: Sequence[Frame] = ()  # Outermost first.
 
 
 NOWHERE = OpContext()
-
-
-class Priority(IntEnum):
-    """Values are given up in this order."""
-
-    OTHER, LAYER_OUTPUT, ORIGIN, BATCH = range(4)
 
 
 @dataclass(eq=False, slots=True)
@@ -45,9 +39,13 @@ class Output:
     is_bad: bool = False
     first_bad_index: tuple[int, ...] = ()
     digest: int | None = None
-    is_used: bool = False
     values: NDArray[Any] | None = None
-    worth: int = -1
+    priority: int = -1
+
+    @property
+    def has_only_negative_infinity(self) -> bool:
+        """Whether its bad values are all -Inf, as those of a mask are."""
+        return self.is_bad and not any(self.statistics[1:3])
 
 
 @dataclass(eq=False, slots=True)
@@ -60,39 +58,15 @@ class Node:
     inputs: list[tuple[int, Output]]
     role: str | None = None
     forward: "Node | None" = None
-    writes: bool = False
+    writes: bool = False  # Whether it changes a variable.
+    results: tuple[str, ...] = ()  # The subjects of the metrics that the program reads from it.
     outputs: list[Output] = field(default_factory=list)
     feeds: int = 0  # One bit for each of the trace's feeds that it comes from.
 
 
-class ValueCache:
-    """Holds on to the values that are worth most, within a budget that several traces may share."""
-
-    def __init__(self, budget: float) -> None:
-        self.budget, self.size = budget, 0
-        self._heap: list[tuple[int, int, Output]] = []
-        self._order = itertools.count()
-
-    def offer(self, output: Output, values: NDArray[Any], worth: int) -> None:
-        if worth <= output.worth or values.nbytes > self.budget or values.dtype == object:
-            return
-        if output.values is None:
-            output.values = values if values.flags.owndata else values.copy()  # The program may yet change it.
-            self.size += values.nbytes
-        output.worth = worth
-        heapq.heappush(self._heap, (worth, -next(self._order), output))
-        self.shed(self.budget, worth=math.inf)
-
-    def shed(self, size: float, worth: float = Priority.OTHER) -> None:
-        """Gives up values of at most this worth, until the rest fit in `size`."""
-        while self.size > size and self._heap[0][0] <= worth:
-            least_worth, _, least = heapq.heappop(self._heap)
-            if least.worth == least_worth and least.values is not None:
-                self.size -= least.values.nbytes
-                least.values, least.worth = None, -1
-
-
 class Trace:
+    """The ops of one replayed step, in the order of execution."""
+
     def __init__(self, cache: ValueCache, device: str, is_failing: bool = False) -> None:
         self.nodes: list[Node] = []
         self.feeds: list[tuple[Output, set[int]]] = []  # Each with its samples that are all zeros.
@@ -122,15 +96,14 @@ class Trace:
         self.nodes.append(node)
         is_origin = makes_bad(node)
         for output, values in inputs:
-            output.is_used = True
             node.feeds |= output.node.feeds
             made_at = output.node.place
             if is_origin:
-                self._offer(output, values, Priority.ORIGIN)
+                self._keep(output, values, Priority.ORIGIN)
             elif made_at.layer != place.layer and made_at.phase in (place.phase, "backward") and output.node.inputs:
-                self._offer(output, values, Priority.LAYER_OUTPUT)
+                self._keep(output, values, Priority.LAYER_OUTPUT)
         for output, values in zip(node.outputs, outputs, strict=True):
-            self._offer(output, values, Priority.ORIGIN if is_origin else Priority.OTHER)
+            self._keep(output, values, Priority.ORIGIN if is_origin else Priority.OTHER)
             if output.is_bad:
                 self._bad_by_digest[output.digest] = output
         return node
@@ -142,7 +115,7 @@ class Trace:
         place: OpContext = NOWHERE,
         is_assigned: bool = False,
     ) -> Output:
-        """A tensor that no op of the trace made. It may be a copy of one, or a number in the program's text."""
+        """Adds a tensor that no op of the trace made: data, a constant, or a copy of a bad tensor that it has."""
         if values is not None and (copied := self._bad_by_digest.get(_digest(values))) and copied.shape == values.shape:
             return copied
         if values is None or is_assigned or (name is None and not _is_data(values)):
@@ -153,7 +126,7 @@ class Trace:
         )
         node.role, node.feeds = "feed", 1 << len(self.feeds)
         self.feeds.append((node.outputs[0], _blank_samples(values)))
-        self._offer(node.outputs[0], values, Priority.BATCH)
+        self._keep(node.outputs[0], values, Priority.BATCH)
         return node.outputs[0]
 
     def name_input(self, output: Output, name: str) -> None:
@@ -177,6 +150,11 @@ class Trace:
         node.role = "fetch" if op_type == "loss" else None
         return node
 
+    def mark_result(self, output: Output, subject: str) -> None:
+        """Notes that the program reads an output as a metric."""
+        output.node.role = output.node.role or "result"
+        output.node.results += (subject,)
+
     def blame_guard(self, candidates: Iterable[Output]) -> None:
         """A NaN is likelier to have set a guard off than an infinity, and a late one than an early one."""
         if bad := [each for each in candidates if each.is_bad]:
@@ -185,13 +163,13 @@ class Trace:
     def bad_outputs(self) -> Iterable[Output]:
         return (output for node in self.nodes for output in node.outputs if output.is_bad)
 
-    def _offer(self, output: Output, values: NDArray[Any] | None, worth: Priority) -> None:
+    def _keep(self, output: Output, values: NDArray[Any] | None, priority: Priority) -> None:
         if values is not None:
-            self.cache.offer(output, values, worth + self._bonus)
+            self.cache.add(output, values, priority + self._bonus)
 
 
 def makes_bad(node: Node) -> bool:
-    """Whether it may be an origin."""
+    """Whether an op makes a NaN or an infinity that none of its inputs accounts for."""
     inputs = [output for _, output in node.inputs]
     return any(
         not any(given.has_nan if output.has_nan else given.is_bad for given in inputs)

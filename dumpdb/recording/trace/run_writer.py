@@ -1,60 +1,48 @@
-"""Completes a trace, and writes it as a run."""
+"""Writes a trace as a run, with the phase of each op and the sample that each bad value begins in."""
 
 import json
-import linecache
 import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
-from dumpdb.formats.ownership import FRAMEWORK, USER, ownerships_of
+from dumpdb.formats.ownership import FRAMEWORK, ownerships_of
 from dumpdb.formats.recorded import layout
-from dumpdb.recording.replay.buffer import Segment
+from dumpdb.recording.trace.journal import now
 from dumpdb.recording.trace.ops import Node, Output, Trace, makes_bad
-from dumpdb.recording.trace.writer import RecordingWriter, RunFiles, now
+from dumpdb.recording.trace.writer import RunFiles, WrittenRun
 
 
-class RunWriter:
-    def __init__(self, files: RecordingWriter) -> None:
-        self._files = files
-        self._ownerships: dict[str, int] = {}
-        self._timestamp = 0
+def write_run(trace: Trace, files: RunFiles, position: Mapping[str, int | None]) -> WrittenRun:
+    """Writes the ops and values of a trace. `position` has the run's step, epoch, batch and global step."""
+    _mark_updates(trace.nodes)
+    for node in filter(makes_bad, trace.nodes):
+        _tell_the_sample(node, trace)
+    ownerships = ownerships_of({path for node in trace.nodes for path, _, _ in node.place.stack})
+    indexes, began = {node: index for index, node in enumerate(trace.nodes)}, now()
+    ops = [
+        {"name": name, "timestamp": began + indexes[node], **_op_row(node, indexes, ownerships, files)}
+        for node, name in zip(trace.nodes, _unique_names(trace.nodes), strict=True)
+    ]
+    files.finish(ops, position)
+    sources = {path: ownership for path, ownership in ownerships.items() if ownership != FRAMEWORK}
+    kept = (output.values for node in trace.nodes for output in node.outputs)
+    return WrittenRun(files.number, position["step"], sources, sum(each.nbytes for each in kept if each is not None))
 
-    def write(self, trace: Trace, moment: Segment) -> RunFiles:
-        _mark_updates(trace.nodes)
-        for node in filter(makes_bad, trace.nodes):
-            _tell_the_sample(node, trace)
-        self._tell_sources({path for node in trace.nodes for path, _, _ in node.place.stack})
-        run, indexes = self._files.new_run(), {node: index for index, node in enumerate(trace.nodes)}
-        began = max(now(), self._timestamp)
-        self._timestamp = began + len(trace.nodes)
-        ops = [
-            {"name": name, "timestamp": began + indexes[node], **self._row(node, indexes, run)}
-            for node, name in zip(trace.nodes, _unique_names(trace.nodes), strict=True)
-        ]
-        run.finish(ops, step=moment.step, epoch=moment.epoch, batch=moment.batch)
-        self._files.tell("run", number=run.number)
-        return run
 
-    def _row(self, node: Node, indexes: dict[Node, int], run: RunFiles) -> dict[str, Any]:
-        return {
-            "op_type": node.op_type,
-            "device": node.device,
-            "attributes": json.dumps(node.attributes, allow_nan=False),
-            "role": node.role,
-            "layer": node.forward.place.layer if node.forward else node.place.layer,
-            "phase": node.place.phase,
-            "forward_op": indexes.get(node.forward) if node.forward else None,
-            "inputs": [(index, indexes[given.node], given.slot) for index, given in node.inputs],
-            "outputs": [_output_row(output, run) for output in node.outputs if output.dtype],
-            "stack": [frame for frame in node.place.stack if self._ownerships[frame[0]] != FRAMEWORK],
-        }
-
-    def _tell_sources(self, paths: set[str]) -> None:
-        for path, ownership in ownerships_of(paths).items():
-            if path not in self._ownerships and ownership != FRAMEWORK:
-                lines = linecache.getlines(path) if ownership == USER else []
-                self._files.tell("source", file_path=path, ownership=ownership, lines=[line.rstrip() for line in lines])
-            self._ownerships.setdefault(path, ownership)
+def _op_row(node: Node, indexes: dict[Node, int], ownerships: Mapping[str, int], files: RunFiles) -> dict[str, Any]:
+    return {
+        "op_type": node.op_type,
+        "device": node.device,
+        "attributes": json.dumps(node.attributes, allow_nan=False),
+        "role": node.role,
+        "layer": node.forward.place.layer if node.forward else node.place.layer,
+        "phase": node.place.phase,
+        "forward_op": indexes.get(node.forward) if node.forward else None,
+        "inputs": [(index, indexes[given.node], given.slot) for index, given in node.inputs],
+        "outputs": [_output_row(output, files) for output in node.outputs if output.dtype],
+        "stack": [frame for frame in node.place.stack if ownerships[frame[0]] != FRAMEWORK],
+    }
 
 
 def _output_row(output: Output, run: RunFiles) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""Writes the files of one recording, so that they can be read wherever the process ends."""
+"""Writes the vitals, the journal and the runs of one recording, so that they can be read wherever the process ends."""
 
 import json
+import linecache
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -12,34 +12,44 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dumpdb.formats.ownership import USER
 from dumpdb.formats.recorded import layout
+from dumpdb.recording.trace.journal import Journal
 
 _FLUSH_SECONDS = 2.0
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
 
-class Sheet(Protocol):
+class Layout(Protocol):
+    """What the writer needs of a MetricLayout."""
+
     id: int
 
     def stored(self, numbers: NDArray[Any], skipped: Sequence[bool]) -> NDArray[np.float32]: ...
 
-    def levels(self, readings: NDArray[np.float32]) -> dict[str, float]: ...
+    def levels(self, rows: NDArray[np.float32]) -> dict[str, float]: ...
 
 
 class MetricRow(NamedTuple):
-    """A step's numbers as the device gave them. They are worked out many steps at a time."""
+    """A step's numbers as the adapter gave them. They are turned into readings many steps at a time."""
 
     step: int
     epoch: int | None
     batch: int | None
     timestamp: int
-    sheet: Sheet
+    global_step: int | None
+    layout: Layout
     numbers: NDArray[Any]
-    skipped: bool
+    is_skipped: bool
 
 
-def now() -> int:
-    return time.time_ns() // 1000
+class WrittenRun(NamedTuple):
+    """A run whose files are whole. It counts once the journal names it."""
+
+    number: int
+    step: int | None
+    sources: Mapping[str, int]  # The ownership of each source file in its stacks.
+    value_bytes: int
 
 
 class _Stream:
@@ -60,48 +70,53 @@ class _Stream:
 
 
 class RunFiles:
-    """The values are written first, since the ops tell where they lie."""
+    """The two files of one run. A forked replay can write them, since they share nothing with the rest."""
 
     def __init__(self, directory: Path, name: str, number: int) -> None:
         self.number = number
-        self.paths = directory / layout.ops_file(name, number), directory / layout.values_file(name, number)
+        self._ops_path = directory / layout.ops_file(name, number)
+        self._values_path = directory / layout.values_file(name, number)
         self._values: _Stream | None = None
 
     def add_values(self, dtype: str, shape: tuple[int, ...], content: bytes) -> tuple[int, int]:
-        """Returns their offset and size."""
-        self._values = self._values or _Stream(self.paths[1], layout.VALUES_SCHEMA)
+        """Writes one tensor, and returns its offset and size in the file."""
+        self._values = self._values or _Stream(self._values_path, layout.VALUES_SCHEMA)
         offset = self._values.offset()
         self._values.write(pa.record_batch([[dtype], [shape], [content]], schema=layout.VALUES_SCHEMA))
         return offset, self._values.offset() - offset
 
-    def finish(self, ops: list[dict[str, Any]], **about: int | None) -> None:
+    def finish(self, ops: list[dict[str, Any]], position: Mapping[str, int | None]) -> None:
+        """Writes the ops, which come last because they say where the values lie."""
         if self._values:
             self._values.close()
-        told = {layout.RUN_KEY: json.dumps({"op_count": len(ops), **about})}
-        schema = layout.OPS_SCHEMA.with_metadata(layout.OPS_SCHEMA.metadata | told)
-        stream = _Stream(self.paths[0], schema, _COMPRESSED)
+        about = {layout.RUN_KEY: json.dumps({"op_count": len(ops), **position})}
+        schema = layout.OPS_SCHEMA.with_metadata(layout.OPS_SCHEMA.metadata | about)
+        stream = _Stream(self._ops_path, schema, _COMPRESSED)
         stream.write(pa.RecordBatch.from_pylist(ops, schema))
         stream.close()
 
+    def delete(self) -> None:
+        self._ops_path.unlink(missing_ok=True)
+        self._values_path.unlink(missing_ok=True)
+
 
 class RecordingWriter:
-    def __init__(self, directory: Path, worker: int | None) -> None:
-        self.directory = directory
-        suffix = "" if worker is None else f"-w{worker}"
-        self._name, self.last_good = f"rec-{now():x}{suffix}", layout.LAST_GOOD + suffix
-        self._lock = threading.RLock()
+    def __init__(self, journal: Journal) -> None:
+        self.directory, self.name = journal.path.parent, journal.name
+        self.last_good = self.directory / (layout.LAST_GOOD + journal.worker_suffix)
+        self.lock = threading.RLock()  # While it is held, the thread that flushes is outside Arrow.
+        self._journal = journal
         self._waiting: list[MetricRow] = []
         self._run_count = 0
+        self._sources: set[str] = set()
         self._latest: tuple[int, dict[str, float]] = 0, {}
         self._closed = threading.Event()
-        self._vitals = _Stream(directory / f"{self._name}.{layout.VITALS}", layout.VITALS_SCHEMA, _COMPRESSED)
-        self._journal = _Stream(directory / f"{self._name}.{layout.JOURNAL}", layout.JOURNAL_SCHEMA)
-        self.tell("start", worker=worker)
+        self._vitals = _Stream(self.directory / f"{self.name}.{layout.VITALS}", layout.VITALS_SCHEMA, _COMPRESSED)
 
     def keep_flushing(
         self, on_steps: Callable[[int, dict[str, float]], None], on_fault: Callable[[Exception], None]
     ) -> None:
-        """`on_steps` takes the number of steps so far, and the levels of those that were written last."""
+        """Starts a thread that writes the vitals. `on_steps` takes their number so far, and their latest levels."""
 
         def flush_until_closed() -> None:
             try:
@@ -113,48 +128,60 @@ class RecordingWriter:
 
         threading.Thread(target=flush_until_closed, name="dumpdb", daemon=True).start()
 
-    def tell(self, event: str, **content: object) -> None:
-        self._journal.write(pa.record_batch([[event], [json.dumps(content)]], schema=layout.JOURNAL_SCHEMA))
+    def log_event(self, event: str, **content: object) -> None:
+        self._journal.log_event(event, **content)
 
-    def add(self, reading: MetricRow) -> None:
-        with self._lock:
-            self._waiting.append(reading)
+    def log_gap(self, kind: str, message: str) -> None:
+        self._journal.log_gap(kind, message)
+
+    def add_step(self, row: MetricRow) -> None:
+        with self.lock:
+            self._waiting.append(row)
 
     def flush(self) -> None:
-        with self._lock:
-            waiting, self._waiting = self._waiting, []
-            if waiting and not self._closed.is_set():
-                *columns, sheets, numbers, skipped = zip(*waiting, strict=True)
-                rows: dict[int, NDArray[np.float32]] = {}
-                for sheet in set(sheets):
-                    own = [at for at, each in enumerate(sheets) if each is sheet]
-                    stored = sheet.stored(np.stack([numbers[at] for at in own]), [skipped[at] for at in own])
-                    rows.update(zip(own, stored, strict=True))
-                    if sheet is sheets[-1]:
-                        self._latest = waiting[-1].step + 1, sheet.levels(stored)
-                readings = [rows[at] for at in range(len(waiting))]
-                offsets = np.cumsum([0, *map(len, readings)], dtype=np.int32)
-                lists = pa.ListArray.from_arrays(offsets, np.concatenate(readings))
-                self._vitals.write(
-                    pa.record_batch([*columns, [each.id for each in sheets], lists], schema=layout.VITALS_SCHEMA)
-                )
+        with self.lock:
+            rows, self._waiting = self._waiting, []
+            if rows and not self._closed.is_set():
+                self._vitals.write(self._batch_of(rows))
 
     def new_run(self) -> RunFiles:
         self._run_count += 1
-        return RunFiles(self.directory, self._name, self._run_count - 1)
+        return RunFiles(self.directory, self.name, self._run_count - 1)
 
-    def withdraw(self, run: RunFiles) -> None:
-        self.tell("withdrawal", number=run.number)
-        for path in run.paths:
-            path.unlink(missing_ok=True)
+    def add_run(self, run: WrittenRun) -> None:
+        for path, ownership in run.sources.items():
+            if path not in self._sources:
+                self._sources.add(path)
+                lines = linecache.getlines(path) if ownership == USER else []
+                self.log_event("source", file_path=path, ownership=ownership, lines=[line.rstrip() for line in lines])
+        self.log_event("run", number=run.number)
 
-    def end(self, steps: int) -> None:
+    def delete_run(self, run: WrittenRun) -> None:
+        self.log_event("withdrawal", number=run.number)
+        RunFiles(self.directory, self.name, run.number).delete()
+
+    def end(self, steps: int, error: str | None) -> None:
         self.flush()
-        self.tell("end", steps=steps)
+        self.log_event("end", steps=steps, error=error)
         self.close()
 
     def close(self) -> None:
-        with self._lock, suppress(OSError):
+        with self.lock, suppress(OSError):
             self._closed.set()
             self._vitals.close()
-            self._journal.close()
+
+    def _batch_of(self, rows: list[MetricRow]) -> pa.RecordBatch:
+        steps, epochs, batches, timestamps, global_steps, layouts, numbers, skipped = zip(*rows, strict=True)
+        stored_rows: dict[int, NDArray[np.float32]] = {}
+        for metric_layout in set(layouts):
+            own = [index for index, other in enumerate(layouts) if other is metric_layout]
+            stored = metric_layout.stored(np.stack([numbers[i] for i in own]), [skipped[i] for i in own])
+            stored_rows.update(zip(own, stored, strict=True))
+            if metric_layout is layouts[-1]:
+                self._latest = steps[-1] + 1, metric_layout.levels(stored)
+        readings = [stored_rows[index] for index in range(len(rows))]
+        offsets = np.cumsum([0, *map(len, readings)], dtype=np.int32)
+        lists = pa.ListArray.from_arrays(offsets, np.concatenate(readings))
+        layout_ids = [metric_layout.id for metric_layout in layouts]
+        columns = [steps, epochs, batches, timestamps, layout_ids, lists, global_steps]
+        return pa.record_batch(columns, schema=layout.VITALS_SCHEMA)

@@ -30,7 +30,10 @@ SELECT training, step, NULL, NULL, subject, layer, measure, value FROM query_tab
 
 -- Internal: one row per step, with the greatest of each norm and the variable that has it.
 CREATE OR REPLACE MACRO step_peaks(variables_table, others_table) AS TABLE
-SELECT *, (NOT isfinite(loss) OR isnan(weight) OR isnan(ratio)) IS true AS is_bad FROM (
+-- The bad loss of a step whose update was skipped is left out, and training is judged on.
+SELECT * REPLACE (if(skipped = 1 AND NOT isfinite(loss), NULL, loss) AS loss),
+    (NOT isfinite(loss) AND skipped IS DISTINCT FROM 1 OR isnan(weight) OR isnan(ratio)) IS true AS is_bad
+FROM (
     SELECT training, step, max(norm)::DOUBLE AS weight, arg_max(id, norm) AS weight_id,
         max(gradient)::DOUBLE AS gradient, arg_max(id, gradient) AS gradient_id,
         max(change / greatest(norm, 1))::DOUBLE AS ratio, arg_max(id, change / greatest(norm, 1)) AS ratio_id

@@ -1,17 +1,20 @@
-"""Hooks into TensorFlow, and answers the recorder."""
+"""The adapter for TensorFlow: its hooks, and the methods that `Adapter` documents."""
 
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from dumpdb.recording.adapter import Adapter, Isolation, NonFinite, Sink, Snapshot
 from dumpdb.recording.adapters.names import Names
 from dumpdb.recording.adapters.tensorflow import pipeline, private, weights
 from dumpdb.recording.adapters.tensorflow.calls import Calls
+from dumpdb.recording.adapters.tensorflow.detection import is_variable, on_training
 from dumpdb.recording.adapters.tensorflow.kinds import Kind, kind_of
 from dumpdb.recording.adapters.tensorflow.notes import Gradients, OptimizerScalar, Weight, notes_of
 from dumpdb.recording.adapters.tensorflow.op_context import OpContexts
@@ -19,26 +22,33 @@ from dumpdb.recording.adapters.tensorflow.private import Graph, Tensor
 from dumpdb.recording.adapters.tensorflow.replay import Replayer
 from dumpdb.recording.adapters.tensorflow.steps import Steps
 from dumpdb.recording.adapters.tensorflow.untrained import Untrained
-from dumpdb.recording.adapters.tensorflow.variables import Variables, is_variable, key_of
+from dumpdb.recording.adapters.tensorflow.variables import Variables, key_of
+from dumpdb.recording.errors import UnreplayableError
+from dumpdb.recording.hooks import signals
 from dumpdb.recording.hooks.guard import HookGuard
 from dumpdb.recording.hooks.patching import Patches
-from dumpdb.recording.metrics.nan_errors import is_from_a_guard
-from dumpdb.recording.recorder import Recorder
-from dumpdb.recording.replay.buffer import State
+from dumpdb.recording.metrics.nan_errors import is_about_a_bad_value
+from dumpdb.recording.replay.snapshots import HostSnapshot, on_host
 from dumpdb.recording.trace.ops import Trace
 
 
+def create(sink: Sink, guard: HookGuard) -> Adapter:
+    return TensorFlowAdapter(sink, guard)
+
+
 class TensorFlowAdapter:
-    def __init__(self, recorder: Recorder, guard: HookGuard) -> None:
-        self.recorder = recorder
+    host_device = "/job:localhost/replica:0/task:0/device:CPU:0"
+
+    def __init__(self, sink: Sink, guard: HookGuard) -> None:
+        self.sink = sink
         self.subjects = Names()  # Of losses and optimizers.
         self.scaled_losses: deque[tuple[Tensor, Tensor, OptimizerScalar]] = deque(maxlen=8)
         self.model: Callable[[], Any] = lambda: None  # A weak reference to the one that Keras last trained.
-        self.variables, self.patches, self.guard = Variables(recorder.tape), Patches(guard.run), guard
+        self.variables, self.patches, self.guard = Variables(sink), Patches(guard.run), guard
         self._contexts = OpContexts()
         self._untrained = Untrained(self._contexts.layer_of_variable)
-        self.steps = Steps(recorder, self.variables, self._untrained)
-        self._calls = Calls(guard, recorder, self.steps, self.variables, self._weigh)
+        self.steps = Steps(sink, self.variables, self._untrained)
+        self._calls = Calls(guard, sink, self.steps, self.variables, self._weigh)
         self._hidden = private.HiddenFiles(map(str, Path(__file__).parents[2].rglob("*.py")))
         self._untaped: set[str | bytes] = set()  # What these ops give counts as data.
         self._datasets: dict[int, Any] = {}
@@ -52,7 +62,7 @@ class TensorFlowAdapter:
         self.patches.wrap(tf.GradientTape, "gradient", after=self._on_gradients)
         self.patches.wrap(private.OwnedIterator, "_create_iterator", before=self._on_iterator)
         self.patches.wrap(private.BaseSession, "run", before=self._on_session)
-        self.patches.wrap(tf.GradientTape, "gradient", before=self._on_gradients_in_any_thread, in_any_thread=True)
+        on_training(self.patches, self.guard.notice_training)
         private.op_callbacks.add_op_callback(self._on_op)
         self._hidden.__enter__()
 
@@ -64,38 +74,49 @@ class TensorFlowAdapter:
 
     def end(self, error: BaseException | None) -> None:
         with tf.init_scope():
-            self.steps.close(by_guard=is_from_a_guard(error), is_last=error is not None)
+            by_guard = isinstance(error, Exception) and is_about_a_bad_value(error)
+            self.steps.close(by_guard, is_last=error is not None)
 
-    def host_device(self) -> str:
-        return "/job:localhost/replica:0/task:0/device:CPU:0"
+    def check_state(self) -> dict[str, NonFinite]:
+        return self.variables.check()
 
-    def state(self) -> State:
-        return self.variables.state()
+    def name_of(self, key: str) -> str:
+        return self.variables.name_of(self.variables.handle_id(key))
 
-    def value_of(self, key: Hashable) -> NDArray[Any]:
-        return self.variables.value_of(key)
+    def snapshot(self) -> HostSnapshot:
+        return self.variables.snapshot()
 
-    def name_of(self, key: Hashable) -> str:
-        return self.variables.name_of(key)
+    def restore(self, snapshot: Snapshot) -> None:
+        self.variables.restore(on_host(snapshot))
+
+    def save_weights(self, snapshot: Snapshot, stem: Path) -> list[str]:
+        with signals.held_back(), private.record.stop_recording():  # The program's variables hold other values.
+            return weights.save(on_host(snapshot), stem, self.variables, self.model())
+
+    def isolation(self) -> Isolation:
+        return Isolation.NOT_NEEDED
+
+    def before_fork(self) -> Callable[[], None]:
+        raise UnreplayableError("TensorFlow does not work in a forked process")
+
+    def replayer(self, snapshot: Snapshot) -> Replayer:
+        return Replayer(on_host(snapshot), self.variables)
 
     def elements_of(self, tensor: Tensor) -> NDArray[Any] | None:
         return private.elements_of(tensor)
 
-    def replayer(self, state: State) -> Replayer:
-        return Replayer(state, self.variables)
-
-    def other_way(self, step: int | None) -> str:
+    def fallback_advice(self, step: int | None) -> str:
         if step is None:
             return "A Debugger V2 dump would show its ops."
         return f"Seed the program and run it with --record {max(0, step - 1)}-{step}."
 
-    def trace_pipeline(self, trace: Trace) -> bool:
+    def trace_input_pipeline(self, trace: Trace, program_has_ended: bool) -> bool:
         with private.record.stop_recording():
             datasets = list(reversed(self._datasets.values()))
-            return pipeline.trace_fault(datasets, trace, self.recorder.advice.append)
+            return pipeline.trace_fault(datasets, trace, program_has_ended, partial(self.sink.on_gap, "not_searched"))
 
-    def save_weights(self, state: State, stem: Path) -> list[str]:
-        return weights.save(state, stem, self.variables, self.model())
+    def shared_store(self) -> None:
+        return None
 
     def _on_op(
         self,
@@ -148,7 +169,7 @@ class TensorFlowAdapter:
         keys = frozenset(weight.key for weight, _ in of_weights)
         subject = self.subjects.give(keys, "loss")
         self._untrained.trained |= keys
-        if self.recorder.wants_survey or not tf.executing_eagerly():
+        if self.sink.wants_activation_stats or not tf.executing_eagerly():
             unconnected = [source for source, each in pairs if each is None and is_variable(source)]
             self._untrained.note(unconnected, tape.watched_variables())
         losses = [each for each in losses if each.dtype.is_floating]
@@ -166,7 +187,7 @@ class TensorFlowAdapter:
         if key is None or not dtype.is_floating:
             return None
         name = self.variables.name(variable)
-        return Weight(key, name, self._contexts.layer_of_variable(name), dtype)
+        return Weight(key, self.variables.state_key(key), name, self._contexts.layer_of_variable(name), dtype)
 
     def _on_iterator(self, _: Any, dataset: Any) -> None:
         if tf.executing_eagerly():
@@ -174,19 +195,12 @@ class TensorFlowAdapter:
             self._datasets = dict(list(self._datasets.items())[-3:]) | {id(dataset): dataset}
 
     def _on_session(self, *_: Any, **__: Any) -> None:
-        self.recorder.gap(
+        self.sink.on_gap(
             "not_watched",
             "The program runs a session, which the recorder cannot watch. "
             "Wrap the session in tf_debug.DumpingDebugWrapperSession, and ingest its dump.",
         )
 
-    def _on_gradients_in_any_thread(self, _: Any, target: Any, sources: Any, *__: Any, **___: Any) -> None:
-        if any(map(is_variable, tf.nest.flatten(sources))):
-            self.guard.notice_training()
-
 
 def _is_in(graph: Graph, tensor: Tensor) -> bool:
     return bool(tf.is_symbolic_tensor(tensor)) and tensor.graph is graph
-
-
-create = TensorFlowAdapter

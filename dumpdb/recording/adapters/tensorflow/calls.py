@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dumpdb.recording.adapter import MetricKey, Sink
 from dumpdb.recording.adapters.tensorflow import private
 from dumpdb.recording.adapters.tensorflow.functions import Plan
 from dumpdb.recording.adapters.tensorflow.instrument import SUFFIX
@@ -23,8 +24,6 @@ from dumpdb.recording.adapters.tensorflow.tracing import Tracer, Value
 from dumpdb.recording.adapters.tensorflow.variables import Variables
 from dumpdb.recording.hooks.guard import HookGuard
 from dumpdb.recording.hooks.patching import hide_frame
-from dumpdb.recording.metrics.vitals import MetricKey
-from dumpdb.recording.recorder import Recorder
 
 _HIDDEN_LOSSES = (
     "The tf.function `{}` trains inside a loop or a branch, where only its weights can be watched. "
@@ -42,14 +41,14 @@ class Calls:
     def __init__(
         self,
         guard: HookGuard,
-        recorder: Recorder,
+        sink: Sink,
         steps: Steps,
         variables: Variables,
         weigh: Callable[[Any], Weight | None],
     ) -> None:
-        self._guard, self._recorder, self._steps, self._variables, self._weigh = (
+        self._guard, self._sink, self._steps, self._variables, self._weigh = (
             guard,
-            recorder,
+            sink,
             steps,
             variables,
             weigh,
@@ -83,7 +82,7 @@ class Calls:
                 if isinstance(error, tf.errors.OpError):
                     error._message = re.sub(SUFFIX + "[0-9]+", "", error.message)
                 if begun:
-                    guard.run(self._steps.fail_call, begun.plan, begun.keys)
+                    guard.run(self._steps.fail_call, begun.plan, begun.keys, error)
                 hide_frame(error)
                 raise
             if begun:
@@ -99,14 +98,14 @@ class Calls:
             self._plans[name] = Plan(caller.f_locals["self"], owner, inputs, self._weigh)
             weakref.finalize(owner, self._forget, name).atexit = False
             if self._plans[name].hides_losses:
-                self._recorder.gap("not_watched", _HIDDEN_LOSSES.format(owner.graph.name))
+                self._sink.on_gap("not_watched", _HIDDEN_LOSSES.format(owner.graph.name))
         plan = self._plans[name]
         if plan.initializes:
             return self._begin_initializing(plan, inputs)
         keys = self._steps.begin_call(plan, inputs)
         if not plan.unkept:
             return _Begun(plan, keys, False)
-        is_live = plan.trains and self._recorder.wants_next_step()
+        is_live = plan.trains and self._sink.wants_trace
         if lost := sorted(each for each in plan.unkept if is_live or kind_of(each) is not Kind.RANDOM):
             self._steps.obstruct(f"what its op {lost[0]} gave is lost")
         return _Begun(plan, keys, is_live)
@@ -128,7 +127,7 @@ class Calls:
     def _run_live(self, plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Measures a chosen step as it runs, since it could not be run again."""
         steps, in_use, interpreter = self._steps, self._variables.in_use, Interpreter(is_live=True)
-        steps.live_trace = self._recorder.trace_for_chosen_step()
+        steps.live_trace = self._sink.new_trace()
         interpreter.tracer = Tracer(steps.live_trace, self._variables.name_of)
         before = {weight: private.read(in_use[weight.key], weight.dtype) for weight in plan.updated}
         outputs = interpret(

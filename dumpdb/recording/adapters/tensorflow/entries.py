@@ -1,4 +1,4 @@
-"""What the tape holds. Tensors are known by their ids, so that the tape keeps few of them alive."""
+"""The entries of a segment. Tensors are known by their ids, so that a segment keeps few of them alive."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ class EagerOp(NamedTuple):
     outputs: list[int]
     note: Note
     drawn: Sequence[Tensor] | None  # The outputs of a random op.
-    met_late: Sequence[int]  # Variables that the tape first saw after this op had written to them.
+    met_late: Sequence[int]  # Variables that the recorder first saw after this op had written to them.
 
 
 class Call(NamedTuple):

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dumpdb.recording.adapter import RESULT, MetricKey
 from dumpdb.recording.adapters.tensorflow import graphs, private
 from dumpdb.recording.adapters.tensorflow.kinds import Kind, kind_of
 from dumpdb.recording.adapters.tensorflow.notes import OptimizerScalar, Weight, notes_of
 from dumpdb.recording.adapters.tensorflow.private import DType, Operation, Tensor
 from dumpdb.recording.adapters.tensorflow.step_metrics import MetricOps
-from dumpdb.recording.metrics.vitals import RESULT, MetricKey
 
 SUFFIX = "_watched"
 _REGROUPED = ("Add", "AddN", "AddV2", "Mul", "RealDiv", "Sub")
@@ -133,7 +133,7 @@ class InstrumentedFunction(MetricOps):
             self.add_scalar(dial.metric_key, value, dtype)
 
     def watch_result(self, position: int) -> None:
-        self.add_sum(MetricKey(f"{self._graph.name}:{position}", RESULT), self._graph.outputs[position])
+        self.add_sum(MetricKey(result_subject(self._graph, position), RESULT), self._graph.outputs[position])
 
     def register(self) -> Tapped | None:
         """None if there is nothing to add."""
@@ -171,6 +171,11 @@ class InstrumentedFunction(MetricOps):
     def _hold_back(self, ops: Sequence[Operation], until: str) -> None:
         for op in ops:
             self._nodes[op.name].input.append(f"^{until.split(':')[0]}")
+
+
+def result_subject(graph: Any, position: int) -> str:
+    """Names a scalar that a function returns. A function that is traced anew keeps its name."""
+    return f"result at {graph.name}:{position}"
 
 
 def _writers_of(handle: Tensor) -> list[Operation]:

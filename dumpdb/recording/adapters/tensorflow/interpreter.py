@@ -7,14 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from dumpdb.recording.adapter import UnreplayableError
+from dumpdb.recording.adapter import NonFinite
 from dumpdb.recording.adapters.tensorflow import graphs, private
 from dumpdb.recording.adapters.tensorflow.instrument import Path
 from dumpdb.recording.adapters.tensorflow.kinds import Kind, kind_of
 from dumpdb.recording.adapters.tensorflow.notes import Note, notes_of
 from dumpdb.recording.adapters.tensorflow.private import Graph, Operation, Tensor
 from dumpdb.recording.adapters.tensorflow.tracing import Site, Tracer, Value, tested_by
-from dumpdb.recording.replay.buffer import new_badness
+from dumpdb.recording.errors import UnreplayableError
 
 
 class _Step:
@@ -156,7 +156,7 @@ def _contents(handle: Value) -> Value | None:
 def _newly_bad(before: Value, after: Value | None) -> list[Value]:
     """A write has no output of its own, so the variable stands in for one if the write has spoiled it."""
     assert before.elements is not None and after and after.elements is not None
-    return [after] if new_badness(before.elements, after.elements) else []
+    return [after] if NonFinite.of_array(after.elements) > NonFinite.of_array(before.elements) else []
 
 
 def _under_xla(site: Site, inputs: Sequence[Tensor], count: int) -> list[Tensor]:

@@ -14,9 +14,9 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from dumpdb.recording.adapters.tensorflow import private
 from dumpdb.recording.adapters.tensorflow.adapter import TensorFlowAdapter
+from dumpdb.recording.adapters.tensorflow.detection import is_variable
 from dumpdb.recording.adapters.tensorflow.notes import OptimizerScalar, notes_of
 from dumpdb.recording.adapters.tensorflow.private import Tensor
-from dumpdb.recording.adapters.tensorflow.variables import is_variable
 from dumpdb.recording.hooks.patching import hide_frame
 
 _UNNAMED = re.compile(r"(input_layer|keras_tensor)(_[0-9]+)?(CLONE)*")
@@ -55,7 +55,7 @@ class KerasHooks:
     def _before_fit(self, callbacks: Any, logs: Any = None) -> None:
         """Only a model that is not trained further has stalled by ending in skips."""
         if self._last_fitted not in (None, id(callbacks.model)):
-            self._adapter.recorder.end_training()
+            self._adapter.sink.on_training_end()
         self._last_fitted = id(callbacks.model)
 
     def _after_fit(self, *_: Any, **__: Any) -> None:

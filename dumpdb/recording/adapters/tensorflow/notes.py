@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from dumpdb.recording.adapter import MetricKey
 from dumpdb.recording.adapters.tensorflow.private import DType, Graph, Tensor
-from dumpdb.recording.metrics.vitals import MetricKey
 from dumpdb.recording.trace.ops import Frame
 
 
@@ -18,7 +18,8 @@ class Note:
 
 
 class Weight(NamedTuple):
-    key: int
+    key: int  # The id of its handle.
+    state_key: str
     name: str
     layer: str | None
     dtype: DType
@@ -35,7 +36,9 @@ class OptimizerScalar(NamedTuple):
 
     @property
     def metric_key(self) -> MetricKey:
-        return MetricKey(self.subject, self.measure, variable=None if self.handle is None else self.handle._id)
+        return MetricKey(
+            self.subject, self.measure, variable=None if self.handle is None else f"optimizer {self.handle._id}"
+        )
 
 
 class Gradients(NamedTuple):

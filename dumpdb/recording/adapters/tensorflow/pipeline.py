@@ -10,23 +10,25 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dumpdb.recording.adapter import UnreplayableError
 from dumpdb.recording.adapters.tensorflow import private
 from dumpdb.recording.adapters.tensorflow.arguments import parameters_of
 from dumpdb.recording.adapters.tensorflow.interpreter import Interpreter
 from dumpdb.recording.adapters.tensorflow.tracing import Tracer, Value
+from dumpdb.recording.errors import UnreplayableError
 from dumpdb.recording.trace.ops import Output, Trace, makes_bad
 
 SEARCH_SECONDS = 30
 _UNFINISHED = "A Dataset.map may have made the bad data: the search of the pipeline ran out of time."
 
 
-def trace_fault(datasets: Sequence[Any], trace: Trace, advise: Callable[[str], None]) -> bool:
+def trace_fault(datasets: Sequence[Any], trace: Trace, program_has_ended: bool, advise: Callable[[str], None]) -> bool:
+    """Adds the ops that made the trace's bad batch, and returns whether it found them."""
     stages = list({id(stage): stage for dataset in datasets for stage in _map_stages(dataset)}.values())
     batches, is_unfinished = [feed for feed, _ in trace.feeds if feed.is_bad], False
     for stage in stages if batches else ():
         deadline = time.monotonic() + SEARCH_SECONDS / len(stages)
-        inputs = _first_made_bad(stage, deadline)
+        elements = stage._input_dataset if program_has_ended else _copy_of_input(stage)
+        inputs = None if elements is None else _first_made_bad(stage, elements, deadline)
         if inputs and _splice(stage._map_func, inputs, batches, trace):
             return True
         is_unfinished |= not inputs and time.monotonic() > deadline
@@ -46,10 +48,31 @@ def _map_stages(dataset: Any) -> Iterator[Any]:
         yield from _map_stages(earlier)
 
 
-def _first_made_bad(stage: Any, deadline: float) -> list[Value] | None:
+def _copy_of_input(stage: Any) -> Any | None:
+    """Returns a stage's input with a shuffle order of its own, so that the program's next pass is not changed.
+
+    Returns None if the stage calls Python or keeps a cache in a file, which no copy would leave alone.
+    """
+    try:
+        graph = tf.compat.v1.GraphDef.FromString(stage._as_serialized_graph().numpy())
+        nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+        if any("PyFunc" in node.op for node in nodes) or _keeps_a_file(stage):
+            return None
+        copy = tf.raw_ops.DatasetFromGraph(graph_def=stage._input_dataset._as_serialized_graph())
+    except tf.errors.OpError:
+        return None
+    return tf.data.experimental.from_variant(copy, stage._input_dataset.element_spec)
+
+
+def _keeps_a_file(dataset: Any) -> bool:
+    is_cached = "Cache" in type(dataset).__name__ and bool(tf.get_static_value(dataset._filename))
+    return is_cached or "Snapshot" in type(dataset).__name__ or any(map(_keeps_a_file, dataset._inputs()))
+
+
+def _first_made_bad(stage: Any, elements: Any, deadline: float) -> list[Value] | None:
     """The inputs of the stage's function, for the first element that it gives a bad value."""
     function = stage._map_func.function
-    for element in stage._input_dataset:
+    for element in elements:
         tensors = private.structure.to_tensor_list(stage._input_dataset.element_spec, element)
         outputs = tf.nest.flatten(function._call_flat(tensors, function.captured_inputs))
         if any(Value(each).is_bad for each in outputs if each.dtype.is_floating):

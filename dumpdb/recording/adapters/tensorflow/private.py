@@ -68,8 +68,12 @@ def components_of(variable: Any) -> Sequence[Any]:
     return getattr(value, "_values", [value])
 
 
+def has_elements(dtype: DType) -> bool:
+    return not (dtype in (tf.resource, tf.variant) or dtype.is_quantized)
+
+
 def elements_of(tensor: Tensor) -> NDArray[Any] | None:
-    if tensor.dtype in (tf.resource, tf.variant) or tensor.dtype.is_quantized:
+    if not has_elements(tensor.dtype):
         return None
     return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
 

@@ -1,26 +1,28 @@
-"""Runs the tape's entries on copies of the variables."""
+"""Runs the entries of a segment on copies of the variables."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import tensorflow as tf
 
+from dumpdb.recording.adapter import Segment
 from dumpdb.recording.adapters.tensorflow import private
 from dumpdb.recording.adapters.tensorflow.arguments import arguments_of
 from dumpdb.recording.adapters.tensorflow.entries import Call, EagerOp, Mark
 from dumpdb.recording.adapters.tensorflow.functions import Plan
+from dumpdb.recording.adapters.tensorflow.instrument import result_subject
 from dumpdb.recording.adapters.tensorflow.interpreter import Interpreter
 from dumpdb.recording.adapters.tensorflow.private import Tensor
 from dumpdb.recording.adapters.tensorflow.tracing import Site, Tracer, Value
 from dumpdb.recording.adapters.tensorflow.variables import Variables
-from dumpdb.recording.replay.buffer import Segment, State
+from dumpdb.recording.replay.snapshots import HostSnapshot
 from dumpdb.recording.trace.ops import Trace
 
 
 class Replayer:
-    def __init__(self, state: State, variables: Variables) -> None:
-        self._first_state, self._variables = state, variables
-        self._copies: dict[Hashable, Value] = {}
+    def __init__(self, snapshot: HostSnapshot, variables: Variables) -> None:
+        self._start, self._variables = snapshot, variables
+        self._copies: dict[int, Value] = {}
         self._interpreter = Interpreter()
         self._values: dict[int, Value] = {}
         self._given: dict[int, Tensor] = {}
@@ -44,24 +46,24 @@ class Replayer:
             elif tracer and not any(node.op_type == "raise" for node in tracer.trace.nodes):
                 tracer.trace.blame_guard(tracer.trace.bad_outputs())
 
-    def state(self) -> State:
-        reads = {
-            key: private.read(each.tensor, private.variable_dtype(each.tensor)) for key, each in self._copies.items()
-        }
-        return self._first_state | {
-            key: array for key, each in reads.items() if (array := private.elements_of(each)) is not None
-        }
+    def snapshot(self) -> HostSnapshot:
+        arrays = {}
+        for handle_id, copy in self._copies.items():
+            array = private.elements_of(private.read(copy.tensor, private.variable_dtype(copy.tensor)))
+            assert array is not None
+            arrays[self._variables.state_key(handle_id)] = array
+        return self._start.updated(arrays)
 
     def _value(self, key: int) -> Value:
-        if key in self._first_state:
+        if self._variables.is_in(self._start, key):
             return self._copies.get(key) or self._copy(key)
         if key not in self._values:
             self._values[key] = Value(self._given[key])
         return self._values[key]
 
     def _copy(self, key: int) -> Value:
-        handle = private.new_variable(self._first_state[key], self._variables.likenesses[key])
-        self._copies[key] = Value(handle, variable=key)
+        array = self._start.arrays[self._variables.state_key(key)]
+        self._copies[key] = Value(private.new_variable(array, self._variables.likenesses[key]), variable=key)
         return self._copies[key]
 
     def _run_op(self, entry: EagerOp) -> list[Value]:
@@ -102,5 +104,5 @@ def interpret(interpreter: Interpreter, plan: Plan, inputs: Sequence[Value]) -> 
     outputs = interpreter.call(graph, inputs, plan.output_count, plan.is_compiled)
     for position in plan.results if tracer and plan.trains else ():
         assert tracer
-        tracer.mark("result", outputs[position])
+        tracer.mark("result", outputs[position], result_subject(graph, position))
     return outputs

@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from dumpdb.recording.adapter import MetricKey
 from dumpdb.recording.adapters.tensorflow import private
 from dumpdb.recording.adapters.tensorflow.notes import Gradients, OptimizerScalar, Weight
 from dumpdb.recording.adapters.tensorflow.private import DType, Tensor
-from dumpdb.recording.metrics.vitals import MetricKey
 
 
 class MetricOps(ABC):
@@ -49,14 +49,16 @@ class MetricOps(ABC):
             self.add_sum(MetricKey(gradients.subject, "loss"), loss)
         scaled_by = gradients.scale.subject if gradients.scale else None
         for weight, gradient in gradients.of_weights:
-            metric_key = MetricKey(weight.name, "gradient_norm", weight.layer, weight.key, scaled_by)
+            metric_key = MetricKey(weight.name, "gradient_norm", weight.layer, weight.state_key, scaled_by)
             self._add_half_square(metric_key, self.operand(gradient), gradient.dtype)
 
     def add_norm(self, weight: Weight, value: Tensor) -> Tensor:
-        return self._add_half_square(MetricKey(weight.name, "norm", weight.layer, weight.key), value, weight.dtype)
+        return self._add_half_square(
+            MetricKey(weight.name, "norm", weight.layer, weight.state_key), value, weight.dtype
+        )
 
     def add_change(self, weight: Weight, change: Tensor | None) -> None:
-        metric_key = MetricKey(weight.name, "update_norm", weight.layer, weight.key)
+        metric_key = MetricKey(weight.name, "update_norm", weight.layer, weight.state_key)
         if change is None:
             self.add_scalar(metric_key, self.constant(0, tf.float32), tf.float32)
         else:

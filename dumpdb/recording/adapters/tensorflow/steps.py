@@ -1,16 +1,19 @@
-"""Puts what the program does on the tape, and cuts it into steps."""
+"""Puts what the program does into segments, and decides where a step ends."""
 
+import math
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from dumpdb.recording.adapter import NORMS, RESULT, MetricKey, NonFinite, Segment, Sink, StepMetrics
 from dumpdb.recording.adapters.tensorflow import private
 from dumpdb.recording.adapters.tensorflow.activation_stats import Seen, numbers_of, site_of
 from dumpdb.recording.adapters.tensorflow.entries import Call, EagerOp, Entry, Mark, Raise
 from dumpdb.recording.adapters.tensorflow.functions import Plan
+from dumpdb.recording.adapters.tensorflow.instrument import result_subject
 from dumpdb.recording.adapters.tensorflow.kinds import Kind
 from dumpdb.recording.adapters.tensorflow.notes import Gradients, Note, OptimizerScalar, Weight
 from dumpdb.recording.adapters.tensorflow.private import Tensor
@@ -18,10 +21,8 @@ from dumpdb.recording.adapters.tensorflow.step_metrics import EagerMetricOps
 from dumpdb.recording.adapters.tensorflow.untrained import Untrained
 from dumpdb.recording.adapters.tensorflow.variables import Variables
 from dumpdb.recording.metrics.activation_stats import summarised
-from dumpdb.recording.metrics.vitals import RESULT, MetricKey
-from dumpdb.recording.recorder import Recorder
-from dumpdb.recording.replay.buffer import Segment
-from dumpdb.recording.trace.ops import Trace
+from dumpdb.recording.metrics.nan_errors import is_about_a_bad_value
+from dumpdb.recording.trace.ops import Frame, Trace
 
 _ENTRY_BYTES, _INPUT_BYTES = 1000, 40
 _IDLE_ENTRIES = 20_000  # Work that trains nothing is cut after so many ops.
@@ -29,16 +30,27 @@ _FLOATS = {each.as_datatype_enum for each in (tf.float16, tf.bfloat16, tf.float3
 _RESOURCE = tf.resource.as_datatype_enum
 
 
+class _Result(NamedTuple):
+    scalar: Tensor
+    name: str
+    stack: Sequence[Frame] = ()
+
+    @property
+    def subject(self) -> str:
+        return f"{self.name} at {self.stack}" if self.stack else self.name
+
+
 class Steps:
-    def __init__(self, recorder: Recorder, variables: Variables, untrained: Untrained) -> None:
+    def __init__(self, sink: Sink, variables: Variables, untrained: Untrained) -> None:
         self.epoch: int | None = None
         self.batch: int | None = None
         self.has_begun = False  # Until then the program only prepares, and its scalars are no results.
-        self._recorder, self._variables, self._untrained = recorder, variables, untrained
+        self._sink, self._variables, self._untrained = sink, variables, untrained
         self._seen: Seen = []
         self._segment = Segment()
         self._given_before: dict[int, Tensor] = {}
         self.by_attributes: dict[int, tuple[Any, Note]] = {}
+        self._factors: tuple[tuple[MetricKey, ...], Any] = (), 1.0
         self._forget_step()
 
     def _forget_step(self) -> None:
@@ -46,8 +58,8 @@ class Steps:
         self.live_trace: Trace | None = None
         self._before: dict[Weight, Tensor] = {}
         self._unwritten: set[int] = set()
-        self._results: dict[int, tuple[str, Tensor]] = {}  # Scalars that no op has taken.
-        self._trains = self._has_tape = self.has_raised = False
+        self._results: dict[int, _Result] = {}  # Scalars that no op has taken.
+        self._trains = self._has_tape = self.has_raised = self._has_refused = False
 
     def add_op(
         self, op_type: str, kind: Kind, attributes: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], note: Note
@@ -63,12 +75,12 @@ class Steps:
             drawn or (),
         )
         self.by_attributes[id(attributes)] = attributes, note
-        if self._has_tape and outputs and self._recorder.wants_survey:
+        if self._has_tape and outputs and self._sink.wants_activation_stats:
             self._survey_op(op_type, note, outputs[0])
         if self.has_begun and kind is Kind.PURE and note.phase == "forward":
             for output in outputs:
                 if not output._rank() and output._datatype_enum() in _FLOATS:
-                    self._results[output._id] = str(note.stack[-1:]), output
+                    self._results[output._id] = _Result(output, op_type, note.stack)
         if kind is Kind.WRITE and self._unwritten:
             self._unwritten.discard(inputs[0]._id)
             if note.phase != "update":
@@ -93,7 +105,9 @@ class Steps:
         self._segment.size += len(keys) * _INPUT_BYTES
         if added and plan.tapped and plan.tapped.metric_keys:
             if plan.updated and not (plan.unwritten or self._trains or self._has_tape or self._results):
-                self._hand_over(plan.tapped.metric_keys, added[-1], trains=True)  # A whole step, the usual case.
+                self._hand_over(
+                    self._metrics_of(plan.tapped.metric_keys, added[-1]), trains=True
+                )  # A whole step, the usual case.
                 return
             self.metrics.add_vector(plan.tapped.metric_keys, added[-1])
         self._trains |= plan.trains
@@ -102,25 +116,27 @@ class Steps:
         if self._unwritten:
             self._unwritten -= plan.written
         if self.has_begun and not plan.trains:
-            self._results.update((outputs[at]._id, (f"{plan.name!r}:{at}", outputs[at])) for at in plan.results)
+            self._results.update(
+                (outputs[at]._id, _Result(outputs[at], result_subject(plan.graph(), at))) for at in plan.results
+            )
         is_waiting = self._unwritten and not plan.updated if self._trains else self._has_tape or not self._results
         if not is_waiting or self._is_overdue():
             self.close()
 
-    def fail_call(self, plan: Plan, keys: list[int]) -> None:
+    def fail_call(self, plan: Plan, keys: list[int], error: BaseException) -> None:
         """Whether it was a guard that ends the program, or an error that the program expects, shows later."""
         self._add(Call(plan, (plan.owner(), plan.graph()), keys, [], (), has_raised=True))
         self._trains |= plan.trains
-        self.has_raised = True
+        self.has_raised, self._has_refused = True, plan.trains and is_about_a_bad_value(error)
 
     def obstruct(self, reason: str) -> None:
-        self._segment.obstacle = reason
+        self._segment.unreplayable_reason = reason
 
     def begin_tape(self) -> None:
         is_first_replica = not getattr(threading.current_thread(), "replica_id", 0)
         is_over = self._trains or self.has_raised or not self.has_begun or len(self._segment.entries) > _IDLE_ENTRIES
         is_over |= bool(self._results) and not self._has_tape  # A validation is no part of the step after it.
-        if is_over and is_first_replica and not private.record.could_possibly_record():
+        if is_first_replica and not private.record.could_possibly_record() and (is_over or self._rejected_loss()):
             self.close()
         self.has_begun = self._has_tape = True
 
@@ -152,37 +168,54 @@ class Steps:
         for weight, before in self._before.items():
             after = None if weight.key in self._unwritten else self._read(weight)
             self.metrics.add_update(weight, before, after)
-        for key, (subject, scalar) in self._results.items():
-            self.metrics.add_sum(MetricKey(subject, RESULT), scalar)
-            segment.entries.append(Mark("result", key))
-        if by_guard:
+        rejected = self._rejected_loss()
+        if not rejected:
+            for key, result in self._results.items():
+                self.metrics.add_sum(MetricKey(result.subject, RESULT), result.scalar)
+                segment.entries.append(Mark("result", key, result.subject))
+        metrics = self._metrics_of(*self.metrics.gathered())
+        was_caught = self.has_raised and not (by_guard or is_last)
+        if rejected:
+            metrics.rejected_loss, metrics.stack = NonFinite.of_number(float(rejected.scalar._numpy())), rejected.stack
+        elif was_caught and self._has_refused:
+            metrics.rejected_loss = NonFinite.NAN
+        if by_guard or metrics.rejected_loss:
             segment.entries.append(Raise())
-        elif self.has_raised and not is_last:
-            segment.obstacle = "it raised an error, which the program caught"
-        metrics, trains, trace = self.metrics, self._trains and (by_guard or not self.has_raised), self.live_trace
+        metrics.raised_on_bad_value, metrics.needs_snapshot = by_guard, was_caught
+        trains, trace = self._trains and (by_guard or not self.has_raised), self.live_trace
         self._forget_step()
-        self._hand_over(*metrics.gathered(), trains, by_guard, trace)
+        try:
+            self._hand_over(metrics, trains, trace)
+        finally:
+            if was_caught:  # Its own fault can be replayed, but it is unknown which writes came before the error.
+                segment.unreplayable_reason = "it raised an error, which the program caught"
 
-    def _hand_over(
-        self,
-        metric_keys: tuple[MetricKey, ...],
-        vector: Tensor | None,
-        trains: bool,
-        by_guard: bool = False,
-        trace: Trace | None = None,
-    ) -> None:
+    def _rejected_loss(self) -> _Result | None:
+        """Returns a bad scalar that was computed under a gradient tape, of which no gradient was then taken."""
+        if not self._has_tape or self._trains:
+            return None
+        return next((each for each in self._results.values() if not math.isfinite(each.scalar._numpy())), None)
+
+    def _metrics_of(self, keys: tuple[MetricKey, ...], vector: Tensor | None) -> StepMetrics:
+        if self._factors[0] is not keys:  # L2Loss gives half of the sum of squares.
+            self._factors = keys, np.array([2.0 if key.measure in NORMS else 1.0 for key in keys])
+        return StepMetrics(keys, np.empty(0) if vector is None else vector._numpy() * self._factors[1])
+
+    def _hand_over(self, metrics: StepMetrics, trains: bool, trace: Trace | None = None) -> None:
         segment, self._segment = self._segment, Segment()
-        segment.epoch, segment.batch, self._given_before = self.epoch, self.batch, segment.given
+        segment.trains, segment.epoch, segment.batch = trains, self.epoch, self.batch
+        self._given_before = segment.given
         self.by_attributes.clear()
-        numbers = np.empty(0) if vector is None else vector._numpy()
         seen, self._seen = self._seen, []
-        if trains and metric_keys and self._recorder.wants_survey:
+        if trains and metrics.keys and self._sink.wants_activation_stats:
             found = summarised(seen) | dict.fromkeys(self._untrained.metric_keys(), 1.0)
-            metric_keys, numbers = (*metric_keys, *found), np.append(numbers, list(found.values()))
-        self._recorder.close(segment, metric_keys, numbers, trains, by_guard, trace)
+            metrics.keys, metrics.values = (*metrics.keys, *found), np.append(metrics.values, list(found.values()))
+        metrics.evaluates = self.batch is not None and bool(metrics.keys)
+        metrics.needs_snapshot |= bool(segment.unreplayable_reason)
+        self._sink.on_segment(segment, metrics, trace)
 
     def _survey_call(self, plan: Plan, arguments: Sequence[Tensor]) -> None:
-        if self._recorder.wants_survey and (plan.trains or self._has_tape) and not plan.initializes:
+        if self._sink.wants_activation_stats and (plan.trains or self._has_tape) and not plan.initializes:
             self._seen += plan.surveyed(arguments)
 
     def _survey_op(self, op_type: str, note: Note, output: Tensor) -> None:
@@ -193,7 +226,7 @@ class Steps:
 
     def _is_overdue(self) -> bool:
         is_idle = not (self._has_tape or self._trains)
-        return self._segment.size > self._recorder.tape.share / 2 or (
+        return self._segment.size > self._sink.memory_limit / 2 or (
             is_idle and len(self._segment.entries) > _IDLE_ENTRIES
         )
 

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from dumpdb.recording.adapter import NonFinite
 from dumpdb.recording.adapters.tensorflow import private
 from dumpdb.recording.adapters.tensorflow.notes import Note
 from dumpdb.recording.adapters.tensorflow.private import Tensor
-from dumpdb.recording.replay.buffer import badness
 from dumpdb.recording.trace.ops import Frame, Node, OpContext, Output, Trace
 
 
@@ -32,7 +32,7 @@ class Value:
     def is_bad(self) -> bool:
         if self.output:
             return self.output.is_bad
-        return self.elements is not None and any(badness(self.elements))
+        return self.elements is not None and bool(NonFinite.of_array(self.elements))
 
 
 class Site(NamedTuple):
@@ -90,8 +90,8 @@ class Tracer:
             self.trace.end_in("loss", self.output_of(value))
         elif role == "input":
             self.trace.name_input(self.output_of(value, name), name)
-        elif value.output and not value.output.node.role:
-            value.output.node.role = role
+        elif value.output:
+            self.trace.mark_result(value.output, name)
 
 
 def tested_by(condition: Output) -> list[Output]:

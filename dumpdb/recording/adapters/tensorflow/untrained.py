@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from dumpdb.recording.adapter import MetricKey
 from dumpdb.recording.adapters.tensorflow.variables import key_of, own_name_of, variables_by_key
-from dumpdb.recording.metrics.vitals import MetricKey
 
 
 class Untrained:

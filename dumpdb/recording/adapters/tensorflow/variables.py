@@ -2,80 +2,103 @@
 
 import gc
 import itertools
+import math
 import sys
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from dumpdb.recording.adapter import NonFinite, Sink
 from dumpdb.recording.adapters.names import Names
 from dumpdb.recording.adapters.tensorflow import private
+from dumpdb.recording.adapters.tensorflow.detection import is_variable
 from dumpdb.recording.adapters.tensorflow.private import Tensor
-from dumpdb.recording.replay.buffer import State, Tape
-
-
-def is_variable(candidate: object) -> bool:
-    """Of TensorFlow or of Keras. It asks the type, since an object may answer anything."""
-    return any(
-        each is tf.Variable or each.__name__ == "KerasVariable" or _is_keras(each) for each in type(candidate).__mro__
-    )
-
-
-def _is_keras(kind: type) -> bool:
-    return kind.__name__ == "Variable" and kind.__module__.startswith("keras.")
+from dumpdb.recording.replay.snapshots import HostSnapshot, HostSnapshots, VariableToCopy
 
 
 def key_of(variable: Any) -> int | None:
-    """None for one that stands in for an argument of a function, or has no value yet."""
+    """Returns the id of a variable's handle. One that stands in for an argument, or has no value yet, has none."""
     return getattr(getattr(private.components_of(variable)[0], "_handle", None), "_id", None)
 
 
 class Variables:
-    def __init__(self, tape: Tape) -> None:
-        self.in_use: dict[Hashable, Tensor] = {}
-        self.likenesses: dict[Hashable, private.Likeness] = {}
-        self._resting: dict[Hashable, Tensor] = {}  # Those of the last snapshot.
-        self._tape = tape
+    def __init__(self, sink: Sink) -> None:
+        self.in_use: dict[int, Tensor] = {}  # The handles that segments have used since the last snapshot.
+        self.likenesses: dict[int, private.Likeness] = {}
         self.names = Names()
+        self._resting: dict[int, Tensor] = {}  # Those of the last snapshot.
+        self._sink, self._snapshots = sink, HostSnapshots(sink.memory_limit)
+        self._state_keys: dict[int, str] = {}
+        self._handle_ids: dict[str, int] = {}
+        self._is_of_metric: dict[int, bool] = {}
 
-    def is_known(self, key: int) -> bool:
-        return key in self.in_use or key in self._resting
+    def state_key(self, handle_id: int) -> str:
+        """Returns the key by which the core knows a variable. They are numbered in the order of their first use."""
+        if handle_id not in self._state_keys:
+            key = self._state_keys[handle_id] = f"variable {len(self._state_keys)}"
+            self._handle_ids[key] = handle_id
+        return self._state_keys[handle_id]
+
+    def handle_id(self, state_key: str) -> int:
+        return self._handle_ids[state_key]
+
+    def is_known(self, handle_id: int) -> bool:
+        return handle_id in self.in_use or handle_id in self._resting
+
+    def is_in(self, snapshot: HostSnapshot, handle_id: int | None) -> bool:
+        return handle_id in self._state_keys and self._state_keys[handle_id] in snapshot.arrays
 
     def use(self, handle: Tensor) -> bool:
         """Returns whether it is a variable. Raises TensorFlow's error if it has no value yet."""
         if handle._id not in self._resting:
             dtype = private.variable_dtype(handle)
-            if dtype is None or (value := private.elements_of(private.read(handle, dtype))) is None:
+            if dtype is None or not private.has_elements(dtype):
                 return False
+            if handle._id not in self.likenesses and (value := _worst_value(handle)):
+                self._sink.on_initial_value(self.state_key(handle._id), value)
             self.likenesses[handle._id] = private.Likeness(handle.device, handle._handle_data)
-            self._tape.meet(handle._id, value)
+            self._snapshots.add_variable(self._to_copy(handle))
         self.in_use[handle._id] = handle
         return True
 
-    def state(self) -> State:
-        self._resting, self.in_use = self.in_use, {}
-        return {key: self.value_of(key) for key in self._resting}
+    def check(self) -> dict[str, NonFinite]:
+        """Returns the worst value of each variable, but for the totals and counts of metrics, which are no state."""
+        values = {handle_id: _worst_value(handle) for handle_id, handle in (self._resting | self.in_use).items()}
+        if unknown := [
+            handle_id for handle_id, value in values.items() if value and handle_id not in self._is_of_metric
+        ]:
+            of_metrics = _variables_of_metrics()
+            self._is_of_metric |= {handle_id: handle_id in of_metrics for handle_id in unknown}
+        return {self.state_key(key): value for key, value in values.items() if not self._is_of_metric.get(key)}
 
-    def value_of(self, key: Hashable) -> NDArray[Any]:
-        handle = self.in_use[key] if key in self.in_use else self._resting[key]
-        value = private.elements_of(private.read(handle, private.variable_dtype(handle)))
-        assert value is not None
-        return value
+    def snapshot(self) -> HostSnapshot:
+        """Copies the variables that were used since the last one, and lets go of the rest."""
+        self._resting, self.in_use = self.in_use, {}
+        return self._snapshots.take(map(self._to_copy, self._resting.values()))
+
+    def restore(self, snapshot: HostSnapshot) -> None:
+        for handle_id, handle in (self._resting | self.in_use).items():
+            if self.is_in(snapshot, handle_id):
+                private.assign(handle, tf.constant(snapshot.arrays[self.state_key(handle_id)]))
 
     @contextmanager
-    def set_to(self, state: State) -> Iterator[None]:
-        """For a while, and then back to the very same bits."""
-        handles = {key: handle for key, handle in (self._resting | self.in_use).items() if key in state}
-        present = {key: self.value_of(key) for key in handles}
+    def set_to(self, snapshot: HostSnapshot) -> Iterator[None]:
+        """Gives the variables the values of a snapshot for a while, and then the very same bits as before."""
+        handles = (self._resting | self.in_use).values()
+        present = HostSnapshot({self.state_key(handle._id): _value_of(handle) for handle in handles})
         try:
-            for key, handle in handles.items():
-                private.assign(handle, tf.constant(state[key]))
+            self.restore(snapshot)
             yield
         finally:
-            for key, handle in handles.items():
-                private.assign(handle, tf.constant(present[key]))
+            self.restore(present)
+
+    def _to_copy(self, handle: Tensor) -> VariableToCopy:
+        size = private.size_of(private.read(handle, private.variable_dtype(handle)))
+        return VariableToCopy(self.state_key(handle._id), size, partial(_value_of, handle))
 
     def name(self, variable: Any) -> str:
         key = key_of(variable)
@@ -90,6 +113,32 @@ class Variables:
             for variable in variables_by_key().values():
                 self.name(variable)
         return self.names.give(key, "variable")
+
+
+def _value_of(handle: Tensor) -> NDArray[Any]:
+    value = private.elements_of(private.read(handle, private.variable_dtype(handle)))
+    assert value is not None
+    return value
+
+
+def _worst_value(handle: Tensor) -> NonFinite:
+    """The norm is taken on the device, so only a variable that may be bad is copied."""
+    dtype: Any = private.variable_dtype(handle)
+    value = private.read(handle, dtype)
+    if not dtype.is_floating or (dtype.size >= 2 and math.isfinite(private.run_op("L2Loss", [value], ("T", dtype))[0])):
+        return NonFinite.NONE
+    return NonFinite.of_array(_value_of(handle))
+
+
+def _variables_of_metrics() -> set[int]:
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if any(map(_is_metric_class, kind.__mro__))}
+    variables = (variable for each in objects if type(each) in kinds for variable in getattr(each, "variables", ()))
+    return {part.handle._id for variable in variables if key_of(variable) for part in private.components_of(variable)}
+
+
+def _is_metric_class(kind: type) -> bool:
+    return kind.__name__ == "Metric" and "keras" in kind.__module__
 
 
 def variables_by_key() -> dict[int | None, Any]:

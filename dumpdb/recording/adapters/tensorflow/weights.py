@@ -7,17 +7,21 @@ from typing import Any
 import numpy as np
 
 from dumpdb.recording.adapters.tensorflow.variables import Variables, key_of
-from dumpdb.recording.replay.buffer import State
+from dumpdb.recording.replay.snapshots import HostSnapshot
 
 
-def save(state: State, stem: Path, variables: Variables, model: Any) -> list[str]:
+def save(snapshot: HostSnapshot, stem: Path, variables: Variables, model: Any) -> list[str]:
     """`model` is the one that Keras last trained, if any."""
-    if not state:
+    if not snapshot.arrays:
         return []
-    if model is not None and model.built and any(key_of(each) in state for each in model.trainable_variables):
+    if (
+        model is not None
+        and model.built
+        and any(variables.is_in(snapshot, key_of(each)) for each in model.trainable_variables)
+    ):
         path = stem.with_name(f"{stem.name}.weights.h5")
         try:
-            with variables.set_to(state), warnings.catch_warnings():
+            with variables.set_to(snapshot), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 model.save_weights(path)
         except Exception:  # Not every model can save itself.
@@ -25,7 +29,11 @@ def save(state: State, stem: Path, variables: Variables, model: Any) -> list[str
         else:
             return [f"The last good weights load with model.load_weights({str(path)!r})."]
     path = stem.with_name(f"{stem.name}.npz")
-    arrays = {variables.name_of(key): _portable(value) for key, value in state.items() if value.dtype != object}
+    arrays = {
+        variables.name_of(variables.handle_id(key)): _portable(value)
+        for key, value in snapshot.arrays.items()
+        if value.dtype != object
+    }
     np.savez(path, **{name + "_" * (name in ("file", "allow_pickle")): array for name, array in arrays.items()})
     loading = f"v.assign(numpy.load({str(path)!r})[NAME])"
     return [f"The last good weights load one by one with {loading}. In Keras, NAME is v.path."]

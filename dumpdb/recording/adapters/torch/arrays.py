@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dumpdb.formats.dtypes import dtype_called, numpy_dtype
+from dumpdb.recording.adapter import NonFinite
 
 _BITS = {"bfloat16": "int16", "float8_e5m2": "int8", "float8_e4m3fn": "int8"}  # PyTorch gives NumPy none of these.
 
@@ -49,6 +50,11 @@ def tensor_of(array: NDArray[Any], device: torch.device | str) -> Tensor:
 
 def size_of(tensor: Tensor) -> int:
     return int(tensor.nbytes) if tensor.layout is torch.strided and not tensor.is_nested else 0
+
+
+def worst_value(tensor: Tensor) -> NonFinite:
+    with torch._C.DisableTorchFunction():
+        return NonFinite.of_array(array_of(tensor)) if is_bad(tensor) else NonFinite.NONE
 
 
 def is_bad(tensor: Tensor) -> bool:

@@ -19,12 +19,6 @@ from dumpdb.recording.adapters.torch.segments import Origin
 from dumpdb.recording.adapters.torch.steps import Steps
 from dumpdb.recording.adapters.torch.variables import Variable
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
-from dumpdb.recording.recorder import Recorder
-
-_TRAINS_WITHIN = (
-    "An optimizer steps within a module or a function that the recorder takes as a whole, so the step is not watched. "
-    "Call it from the training loop."
-)
 
 
 class Style(Enum):
@@ -40,13 +34,16 @@ class Begun(NamedTuple):
     call: Call
     is_surveyed: bool = False
     trained: Sequence[tuple[Variable, int]] = ()  # Those that it may update, with their versions.
+    module_type: type | None = None  # If it calls a module.
 
 
 class Calls:
-    def __init__(self, recorder: Recorder, steps: Steps, capture: Capture, survey: Survey) -> None:
-        self.capture = capture
-        self._recorder, self._steps, self._survey = recorder, steps, survey
+    def __init__(self, steps: Steps, capture: Capture, survey: Survey) -> None:
+        self._capture = capture
+        self._steps, self._survey = steps, survey
         self._expected: list[Optimizer] = []  # Those that the running call is known to use.
+        self._running: Call | None = None
+        self._updated_within: dict[Optimizer, list[Variable]] = {}  # By others that it has stepped.
         self._epochs: WeakIdDict[int] = WeakIdDict()  # By the sampler of a loader.
 
     def begin(self, style: Style, function: Callable[..., Any], args: Any, kwargs: Any) -> Begun | None:
@@ -57,7 +54,7 @@ class Calls:
         if style is Style.CHORE:
             if function.__name__ == "zero_grad":
                 steps.before_clearing()
-            return Begun(self.capture.begin_chore(function, args, kwargs)) if steps.trains else None
+            return Begun(self._capture.begin_chore(function, args, kwargs)) if steps.trains else None
         if style is Style.MODULE and _is_symbolic(args):
             return None
         if style is Style.UPDATE:
@@ -71,7 +68,7 @@ class Calls:
         self._expected = [each for each in reach if isinstance(each, Optimizer)]
         if style is not Style.UPDATE and self._expected:
             steps.before_backward()
-        call = self.capture.begin_call(function, args, kwargs, reach)
+        call = self._running = self._capture.begin_call(function, args, kwargs, reach)
         trained = []
         for optimizer in self._expected:
             with torch.no_grad():
@@ -80,24 +77,40 @@ class Calls:
         if is_surveyed and (style is Style.COMPILED or any(_is_compiled(each.owner) for each in call.settings)):
             self._survey.miss("compiled code")
             is_surveyed = False
-        return Begun(call, is_surveyed, [(each, _version(each)) for each in trained])
+        return Begun(
+            call,
+            is_surveyed,
+            [(each, _version(each)) for each in trained],
+            type(args[0]) if style is Style.MODULE else None,
+        )
 
     def end(self, style: Style, begun: Begun | None, args: Any, result: Any) -> None:
         if style is Style.LOADER:
             self._note_batch(args[0], result)
         elif begun:
-            self.capture.end_call(begun.call, result)
-            trained, self._expected = [each for each, _ in begun.trained], []
+            self._capture.end_call(begun.call, result)
+            trained, self._expected, self._running = [each for each, _ in begun.trained], [], None
             with torch.no_grad():
                 if style is Style.UPDATE:
                     self._steps.after_update(trained)
                 elif any(_version(each) != version for each, version in begun.trained):
                     self._steps.after_whole_step(leaves(result), trained)
+        if self._updated_within:
+            self._end_updates_within()
+
+    def begin_op(self, function: Callable[..., Any], about: Function, args: Any, kwargs: Any) -> Call | None:
+        self._running = self._capture.begin_op(function, about, args, kwargs)
+        return self._running
+
+    def fail(self, call: Call, arguments: Arguments) -> None:
+        self._capture.fail(call, arguments)
 
     def end_op(self, call: Call | None, function: Any, about: Function, arguments: Arguments, result: Any) -> None:
-        self.capture.end_op(call, function, about, arguments, result)
+        self._capture.end_op(call, function, about, arguments, result)
         if self._steps.wants_survey and self._steps.has_graph and not self._steps.trains:
             self._survey.look_at(function, result)
+        if self._updated_within:
+            self._end_updates_within()
 
     def on_new_optimizer(self, *_: Any, **__: Any) -> None:
         self._steps.before_new_optimizer()
@@ -108,8 +121,19 @@ class Calls:
         self._steps.add_rate_of(optimizer)
 
     def on_update_within_call(self, optimizer: Optimizer) -> None:
-        if not any(each is optimizer for each in self._expected):
-            self._recorder.gap("not_watched", _TRAINS_WITHIN)
+        """An optimizer steps within compiled code or a hook. All that it does in that call counts as one update."""
+        if optimizer in self._updated_within or any(each is optimizer for each in self._expected):
+            return
+        with torch.no_grad():
+            self._updated_within[optimizer] = self._steps.before_update(optimizer)
+        state = self._capture.state_of_optimizer(optimizer)
+        if self._running:
+            self._running.settings = [*self._running.settings, state]
+
+    def _end_updates_within(self) -> None:
+        updates, self._updated_within = self._updated_within, {}
+        with torch.no_grad():
+            self._steps.after_update([variable for trained in updates.values() for variable in trained])
 
     def on_scaled_loss(self, scaled: Any, scaler: Any, outputs: Any) -> None:
         if scaled is not outputs and isinstance(outputs, Tensor):

@@ -1,5 +1,6 @@
-"""Turns the program's calls into entries of the tape."""
+"""Turns the program's calls into entries of a segment."""
 
+import math
 import sys
 import weakref
 from collections import Counter
@@ -13,13 +14,14 @@ from torch.optim import Optimizer
 
 from dumpdb.recording.adapters.torch import module_state, private
 from dumpdb.recording.adapters.torch.arrays import is_bad, is_plain
-from dumpdb.recording.adapters.torch.entries import Call, Received, Slot
+from dumpdb.recording.adapters.torch.entries import Call, Mark, ModuleState, Received, Slot
 from dumpdb.recording.adapters.torch.exec_context import ExecContext, Randomness
 from dumpdb.recording.adapters.torch.kinds import Function, Kind
 from dumpdb.recording.adapters.torch.models import Models, name_in_program
 from dumpdb.recording.adapters.torch.op_context import stack_of
 from dumpdb.recording.adapters.torch.pytree import leaves, mapped
 from dumpdb.recording.adapters.torch.segments import Origin, SegmentBuilder
+from dumpdb.recording.adapters.torch.state import State
 from dumpdb.recording.adapters.torch.steps import Steps
 from dumpdb.recording.adapters.torch.variables import Variables
 
@@ -30,19 +32,20 @@ Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
 class Capture:
-    def __init__(self, steps: Steps, variables: Variables, models: Models) -> None:
+    def __init__(self, steps: Steps, variables: Variables, models: Models, state: State) -> None:
         self.has_begun = False  # Until then the program only prepares.
         self.has_failed_on_bad_input = False
-        self._steps, self._variables, self._models = steps, variables, models
+        self._steps, self._variables, self._models, self._state = steps, variables, models, state
+        self._spoiled_buffers: set[str] = set()
         self._calm_calls: Counter[Hashable] = Counter()
         self._names: dict[Hashable, str] = {}  # Of inputs, by the place in the program that takes them.
 
     def begin_op(self, function: Callable[..., Any], about: Function, args: Any, kwargs: Any) -> Call | None:
-        """None if the op stays off the tape. What it gives then counts as data."""
+        """Returns None if the op is left out of the segment. What it gives then counts as data."""
         if not self.has_begun or about.kind in (Kind.READ, Kind.COLLECTIVE):
             return None
         steps, kind, tensors = self._steps, about.kind, leaves([args, kwargs] if kwargs else args)
-        if not self._belongs_on_tape(kind, tensors):
+        if not self._belongs_in_segment(kind, tensors):
             return None
         if kind is Kind.BACKWARD:
             steps.before_backward()
@@ -57,13 +60,19 @@ class Capture:
 
     def end_op(self, call: Call | None, function: Any, about: Function, arguments: Arguments, result: Any) -> None:
         kind, (args, kwargs), steps = about.kind, arguments, self._steps
-        steps.results.excuse(arguments, result)
+        steps.results.follow(arguments, result)
+        is_literal = kind in (Kind.DATA, Kind.FILL) and self._note_literal(arguments, result)
+        if kind in _WRITES and args:
+            steps.history.uses_data.drop(args[0])
         if call:
-            self._add(steps.builder, call, result)
+            self._add(steps.builder, call, result, is_container=kind is Kind.FILL and not is_literal)
             if kind is Kind.BACKWARD:
-                self._end_backward(args, kwargs, result)
-            elif kind is Kind.TEST:
-                steps.results.test(leaves(arguments)[0])
+                self._end_backward(call, args, kwargs, result)
+            elif kind is Kind.TEST or about.compares:
+                for tensor in leaves(arguments):
+                    steps.results.test(tensor)
+        elif kind is Kind.GRADIENT and result is not None:
+            steps.history.uses_data.put(result, False)  # Its step has told whether it is bad.
         elif not self.has_begun:
             self._end_set_up_op(function, kind, arguments, result)
         elif kind is Kind.READ:
@@ -82,13 +91,20 @@ class Capture:
         call.settings = []
         for owner in reach:
             if isinstance(owner, Optimizer):
-                call.settings.append(module_state.of_optimizer(owner, self._variables))
+                call.settings.append(self.state_of_optimizer(owner))
             else:
                 if self._models.meet(owner):
                     self._variables.rename()
-                call.settings += module_state.of_modules(owner, self._variables, builder, call.inputs)
+                    self._state.note_models()
+                call.settings += module_state.of_modules(
+                    owner, self._variables, builder, call.inputs, self._on_new_buffer
+                )
         call.nodes = range(private.next_node_number(), 0)
         return call
+
+    def state_of_optimizer(self, optimizer: Optimizer) -> ModuleState:
+        self._state.note_optimizer(optimizer)
+        return module_state.of_optimizer(optimizer, self._variables)
 
     def begin_chore(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         return self._call(self._steps.builder, function, args, kwargs, None)
@@ -99,8 +115,9 @@ class Capture:
         if randomness and randomness.of_python:
             habit = _habit_of(call.function, call.args, call.conditions.has_grad)
             self._calm_calls[habit] = -sys.maxsize if randomness.has_python_drawn() else self._calm_calls[habit] + 1
-        self._steps.results.excuse((), result)
         self._add(self._steps.builder, call, result)
+        if call.conditions.has_grad and call.settings and any(slot and slot.requires_grad for slot in call.outputs):
+            self._steps.results.on_forward(call.stack, call.settings[0].attributes.get("training", True))
 
     def fail(self, call: Call, arguments: Arguments) -> None:
         call.has_raised = True
@@ -108,7 +125,7 @@ class Capture:
         self._steps.builder.add(call)
         self.has_failed_on_bad_input = any(each.isnan().any() for each in leaves(arguments) if is_bad(each))
 
-    def _belongs_on_tape(self, kind: Kind, tensors: list[Tensor]) -> bool:
+    def _belongs_in_segment(self, kind: Kind, tensors: list[Tensor]) -> bool:
         steps, variables, builder = self._steps, self._variables, self._steps.builder
         if kind is Kind.GRADIENT:
             return steps.trains and bool(variables.get(tensors[0]) or builder.has(tensors[0]))
@@ -166,22 +183,36 @@ class Capture:
             )
         return self._names[place]
 
-    def _add(self, builder: SegmentBuilder, call: Call, result: Any) -> None:
+    def _note_literal(self, arguments: Arguments, result: Any) -> bool:
+        """Notes a scalar NaN or infinity that the program has written down, and returns whether it is one."""
+        numbers = leaves(arguments, float) if isinstance(result, Tensor) and result.numel() == 1 else ()
+        if is_literal := not all(map(math.isfinite, numbers)):
+            self._steps.history.uses_data.put(result, False)
+        return is_literal
+
+    def _on_new_buffer(self, module: Module, name: str, tensor: Tensor, slot: Slot) -> None:
+        """An op has replaced a buffer, as `module.half()` does. If that spoils it, no write in place shows it."""
+        if (key := self._state.key_in(module, name)) and key not in self._spoiled_buffers and is_bad(tensor):
+            self._spoiled_buffers.add(key)
+            self._steps.builder.add(Mark("write", slot, self._variables.name_of(key)))
+            self._steps.needs_snapshot = True
+
+    def _add(self, builder: SegmentBuilder, call: Call, result: Any, is_container: bool = False) -> None:
         outputs = leaves(result)
         self.has_failed_on_bad_input = False
         self._steps.has_graph = self._steps.has_graph or any(each.requires_grad for each in outputs)
-        builder.add_call(call, [None if self._variables.get(each) else each for each in outputs])
+        builder.add_call(call, [None if self._variables.get(each) else each for each in outputs], is_container)
 
-    def _end_backward(self, args: Any, kwargs: Any, result: Any) -> None:
+    def _end_backward(self, call: Call, args: Any, kwargs: Any, result: Any) -> None:
         targets = leaves(args[0] if args else kwargs.get("tensors", kwargs.get("outputs")))
         with torch.no_grad():
             if result is None:
-                self._steps.after_backward(targets)
+                self._steps.after_backward(call.stack, targets)
                 return
             pairs = zip(leaves(args[1] if args[1:] else kwargs.get("inputs")), result, strict=False)
             found = {self._variables.get(owner): gradient for owner, gradient in pairs if gradient is not None}
             if not kwargs.get("create_graph") and any(map(_is_parameter, leaves(args[1:2]))) and None not in found:
-                self._steps.after_backward(targets, found)  # type: ignore[arg-type]
+                self._steps.after_backward(call.stack, targets, found)  # type: ignore[arg-type]
             else:
                 self._steps.builder.borrow_for(filter(None, map(self._steps.builder.slot_of, targets)))
 

@@ -1,4 +1,4 @@
-"""What the tape holds. It avoids empty lists, since each object that lasts costs the garbage collector time."""
+"""The entries of a segment. They avoid empty lists, since each object that lasts costs the garbage collector time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ class Slot:
     requires_grad: bool = False
     moment: Moment | None = None  # For data from a loader.
     variable: Variable | None = None  # What the tensor has become since.
+    uses_data: bool = True  # False if it is computed from variables and from numbers in the program's text alone.
+    made_at: tuple[str, Sequence[Frame], int] | None = None  # The name and stack of its call, and which output it is.
 
 
 @dataclass(eq=False, slots=True)
@@ -58,6 +60,11 @@ class Call:
     escapes: tuple[Escape, ...] = ()
     has_raised: bool = False
 
+    @property
+    def name(self) -> str:
+        """The name of the module's class, or else of the function."""
+        return type(self.args[0]).__name__ if self.settings and self.args else getattr(self.function, "__name__", "")
+
 
 @dataclass(eq=False, slots=True)
 class Gradients:
@@ -78,8 +85,11 @@ class Received:
 
 @dataclass(eq=False, slots=True)
 class Mark:
-    role: str  # loss, result, skip or raise.
-    target: Slot | Tensor | None = None
+    """Says what a tensor is to the program."""
+
+    role: str  # loss, result, write, skip or raise.
+    target: Slot | None = None
+    name: str = ""  # The subject of a result, or the name of the buffer that the tensor has replaced.
 
 
 Entry = Call | Gradients | Received | Mark

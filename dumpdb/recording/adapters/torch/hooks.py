@@ -5,9 +5,9 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -16,12 +16,22 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from dumpdb.recording.adapters.torch import kinds, private
+from dumpdb.recording.adapters.torch import detection, kinds, private
 from dumpdb.recording.adapters.torch.activation_stats import Survey, takes_fast_path
-from dumpdb.recording.adapters.torch.calls import Calls, Style
+from dumpdb.recording.adapters.torch.calls import Begun, Calls, Style
 from dumpdb.recording.adapters.torch.kinds import Kind
+from dumpdb.recording.hooks import signals
 from dumpdb.recording.hooks.guard import HookGuard
 from dumpdb.recording.hooks.patching import Patches, hide_frame
+
+
+@dataclass(eq=False, slots=True)
+class _Outermost:
+    """The call that the recorder takes as a whole. It hears nothing within it."""
+
+    frame: FrameType | None = None  # Of an optimizer's step, after which PyTorch calls no hook if it raises.
+    begun: Begun | None = None
+    has_popped_mode: bool = False
 
 
 class Hooks(TorchFunctionMode):  # type: ignore[misc]
@@ -29,15 +39,20 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, guard: HookGuard, calls: Calls, survey: Survey) -> None:
         super().__init__()
-        self.is_inside = False
         self.patches = Patches(self.run)
         self._guard, self._calls, self._survey = guard, calls, survey
         self._thread = threading.get_ident()
-        self._updating: tuple[FrameType, bool, Any] | None = None
+        self._is_inside = False  # An op, an outermost call or a hook is running.
+        self._outermost: _Outermost | None = None
+        self._training_modules: set[type] = set()  # Their `forward` trains, so they are not taken as a whole.
         self._attached = ExitStack()
 
     def attach(self) -> None:
-        private.never_compiled(HookGuard.run, with_callees=True)
+        # torch.compile looks at every Python frame that runs within a compiled call, and must pass over these.
+        for function in (HookGuard.run, Hooks.run, Hooks._hears, Hooks._enter, Hooks._leave, Hooks._open_module):
+            private.never_compiled(function, with_callees=True)
+        for function in (takes_fast_path, hide_frame, signals.deliver, kinds.learn, private.is_on_top):
+            private.never_compiled(function, with_callees=True)
         for owner, name, style in [
             (Module, "__call__", Style.MODULE),
             (private.ScriptFunction, "__call__", Style.FUNCTION),
@@ -48,29 +63,36 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
             (private.LoaderIterator, "__next__", Style.LOADER),
         ]:
             self.patches.replace(owner, name, self._whole(vars(owner)[name], style))
-        apply: Any = classmethod(self._whole(private.apply_custom_function, Style.FUNCTION))
-        self._attached.enter_context(mock.patch.object(private.CustomFunction, "apply", apply))
+        apply = self._whole(private.apply_custom_function, Style.FUNCTION)
+        self.patches.set(private.CustomFunction, "apply", classmethod(apply))
         self.patches.replace(torch, "compile", self._compiler(torch.compile))
         self.patches.wrap(Optimizer, "__init__", before=self._calls.on_new_optimizer)
+        self.patches.wrap(Optimizer, "__init__", before=self._open_module, in_any_thread=True)
         self.patches.wrap(torch.amp.GradScaler, "scale", after=self._calls.on_scaled_loss)
         self.patches.wrap(torch.amp.GradScaler, "step", after=self._calls.on_scaled_update)
+        private.never_compiled(torch.amp.GradScaler.step)  # All wrappers share its code.
+        detection.on_training(self.patches, self._before_backward)
         self._attached.enter_context(register_optimizer_step_pre_hook(self._before_update))
         self._attached.enter_context(register_optimizer_step_post_hook(self._after_update))
         private.push_mode(self)
 
     def detach(self) -> None:
-        self.is_inside = True
+        self._is_inside, self._outermost = True, None
         private.remove_mode(self)
         self.patches.undo()
         self._attached.close()
 
     def run(self, hook: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        """Runs a hook, unless the program is within a call that is taken as a whole."""
         if not is_dynamo_compiling() and self._hears():
-            was_on_top = self._enter()
+            call = _Outermost()
             try:
+                self._enter(call)
                 self._guard.run(hook, *args, **kwargs)
             finally:
-                self._leave(was_on_top)
+                self._leave(call)
+                if signals.pending:
+                    signals.deliver()
 
     @private.never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -81,8 +103,8 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
             about = kinds.known.get(function) or kinds.learn(function)
             if about.kind is Kind.PASSIVE or not self._hears():
                 return function(*args, **kwargs)
-            self.is_inside = is_heard = True
-            call = self._guard.run(self._calls.capture.begin_op, function, about, args, kwargs)
+            self._is_inside = is_heard = True
+            call = self._guard.run(self._calls.begin_op, function, about, args, kwargs)
             result = function(*args, **kwargs)
             begun, call = call, None
             self._guard.run(self._calls.end_op, begun, function, about, (args, kwargs), result)
@@ -90,36 +112,39 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
         except BaseException as error:
             hide_frame(error)
             if call:
-                self._guard.run(self._calls.capture.fail, call, (args, kwargs))
+                self._guard.run(self._calls.fail, call, (args, kwargs))
             raise
         finally:
             if is_heard:
-                self.is_inside = False
+                self._is_inside = False
 
     def _hears(self) -> bool:
         if threading.get_ident() != self._thread or not self._guard.is_open:
             return False
-        if self.is_inside and self._updating:
-            self._leave_failed_update()
-        return not (self.is_inside or private.is_transforming() or torch._C._get_tracing_state())
+        if self._outermost and self._outermost.frame:
+            self._leave_failed_update(self._outermost)
+        return not (self._is_inside or private.is_transforming() or torch._C._get_tracing_state())
 
-    def _enter(self) -> bool:
-        self.is_inside = True
-        if was_on_top := private.is_on_top(self):
+    @signals.uninterrupted
+    def _enter(self, call: _Outermost) -> None:
+        self._is_inside, self._outermost = True, call
+        if private.is_on_top(self):
             private.pop_mode()
-        return was_on_top
+            call.has_popped_mode = True
 
-    def _leave(self, was_on_top: bool) -> None:
-        self.is_inside = False
-        if was_on_top:
-            private.push_mode(self)
+    @signals.uninterrupted
+    def _leave(self, call: _Outermost) -> None:
+        if self._outermost is call:
+            self._is_inside, self._outermost = False, None
+            if call.has_popped_mode:
+                private.insert_mode(self)
 
     def _whole(self, original: Callable[..., Any], style: Style) -> Callable[..., Any]:
-        """Makes each call of a function one entry of the tape."""
+        """Makes each call of a function one entry of a segment."""
 
         @private.never_compiled
         def whole(*args: Any, **kwargs: Any) -> Any:
-            was_on_top = begun = None
+            call = None
             try:
                 if is_dynamo_compiling():
                     return original(*args, **kwargs)
@@ -128,27 +153,32 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
                         with private.without_top_mode():
                             return original(*args, **kwargs)
                     return original(*args, **kwargs)
-                was_on_top = self._enter()
+                if self._training_modules and style is Style.MODULE and type(args[0]) in self._training_modules:
+                    return original(*args, **kwargs)
+                self._enter(call := _Outermost())
                 if style is Style.CHORE:
                     args = tuple(list(each) if hasattr(each, "__next__") else each for each in args)
                     kwargs = {name: list(each) if hasattr(each, "__next__") else each for name, each in kwargs.items()}
-                begun = self._guard.run(self._calls.begin, style, original, args, kwargs)
-                if begun and begun.is_surveyed:
+                call.begun = self._guard.run(self._calls.begin, style, original, args, kwargs)
+                if call.begun and call.begun.is_surveyed:
                     with self._survey:
                         result = original(*args, **kwargs)
                 else:
                     result = original(*args, **kwargs)
-                ended, begun = begun, None
-                self._guard.run(self._calls.end, style, ended, args, result)
+                begun, call.begun = call.begun, None
+                if self._outermost is call:
+                    self._guard.run(self._calls.end, style, begun, args, result)
                 return result
             except BaseException as error:
                 hide_frame(error)
-                if begun:
-                    self._guard.run(self._calls.capture.fail, begun.call, (args, kwargs))
+                if call and call.begun:
+                    self._guard.run(self._calls.fail, call.begun.call, (args, kwargs))
                 raise
             finally:
-                if was_on_top is not None:
-                    self._leave(was_on_top)
+                if call:
+                    self._leave(call)
+                    if signals.pending:
+                        signals.deliver()
 
         return whole
 
@@ -161,37 +191,53 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
 
         return compile
 
-    @private.never_compiled
-    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _open_module(self, *_: Any, **__: Any) -> None:
+        """Stops taking the running module as a whole, since it trains. Its steps are then heard like any others."""
         if is_dynamo_compiling():
             return
+        call = self._outermost
+        if not (call and call.begun and call.begun.module_type) or threading.get_ident() != self._thread:
+            return
+        if not (private.is_transforming() or private.is_in_compiled_call(sys._getframe())):
+            self._training_modules.add(call.begun.module_type)
+            call.begun = None
+            self._leave(call)
+
+    def _before_backward(self) -> None:
         self._guard.notice_training()
+        self._open_module()
+
+    @private.never_compiled
+    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not is_dynamo_compiling():
+            self._begin_update(sys._getframe(1), optimizer, args, kwargs)
+
+    @functools.partial(private.never_compiled, with_callees=True)
+    def _begin_update(self, frame: FrameType, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._guard.notice_training()
+        self._open_module()
         if not self._hears():
-            if threading.get_ident() == self._thread and not self._updating:
+            if threading.get_ident() == self._thread and not (self._outermost and self._outermost.frame):
                 self._guard.run(self._calls.on_update_within_call, optimizer)
         elif any(map(callable, [*args[1:], *kwargs.values()])):
             self.run(self._calls.on_update_by_closure, optimizer)
         else:
-            was_on_top = self._enter()
-            self._updating = sys._getframe(1), was_on_top, None
-            begun = self._guard.run(self._calls.begin, Style.UPDATE, type(optimizer).step, args, kwargs)
-            self._updating = sys._getframe(1), was_on_top, begun
+            self._enter(call := _Outermost(frame))
+            call.begun = self._guard.run(self._calls.begin, Style.UPDATE, type(optimizer).step, args, kwargs)
 
     @private.never_compiled
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not is_dynamo_compiling() and self._updating and self._updating[0] is sys._getframe(1):
-            (_, was_on_top, begun), self._updating = self._updating, None
+        if not is_dynamo_compiling() and (call := self._outermost) and call.frame is sys._getframe(1):
             try:
-                self._guard.run(self._calls.end, Style.UPDATE, begun, args, None)
+                self._guard.run(self._calls.end, Style.UPDATE, call.begun, args, None)
             finally:
-                self._leave(was_on_top)
+                self._leave(call)
+                if signals.pending:
+                    signals.deliver()
 
-    def _leave_failed_update(self) -> None:
-        """PyTorch calls no hook after a step that raises."""
-        assert self._updating
+    def _leave_failed_update(self, call: _Outermost) -> None:
         frame: FrameType | None = sys._getframe()
-        while frame and frame is not self._updating[0]:
+        while frame and frame is not call.frame:
             frame = frame.f_back
         if not frame:
-            (_, was_on_top, _), self._updating = self._updating, None
-            self._leave(was_on_top)
+            self._leave(call)

@@ -34,6 +34,7 @@ class KerasHooks:
         self._steps.close()
         self._adapter.models.name_keras(callbacks.model)
         self._adapter.variables.rename()
+        self._adapter.state.note_models()
 
     def _after_fit(self, *_: Any, **__: Any) -> None:
         self._epoch = None
@@ -46,7 +47,6 @@ class KerasHooks:
         for value in (logs or {}).values():
             if isinstance(value, torch.Tensor) and value.numel() == 1:
                 self._steps.results.read(value)
-        self._adapter.recorder.has_seen_work = True
         self._steps.close()
         self._steps.moment = None
 

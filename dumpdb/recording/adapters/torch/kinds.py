@@ -1,4 +1,4 @@
-"""How the tape treats each function of PyTorch that the program calls outside its modules."""
+"""How a segment treats each function of PyTorch that the program calls outside its modules."""
 
 import re
 from collections.abc import Callable
@@ -27,6 +27,7 @@ class Kind(Enum):
 class Function(NamedTuple):
     kind: Kind
     draws: bool
+    compares: bool  # A program may test its loss by a comparison, as in `loss != loss`.
 
 
 _NAMES = {
@@ -51,6 +52,7 @@ _DRAWS = re.compile(
     r"rand|normal|uniform|bernoulli|multinomial|poisson|dropout|exponential|gumbel|gamma|dirichlet|rrelu"
     r"|binomial|cauchy|geometric|attention|orthogonal"
 )
+_COMPARES = re.compile(r"_?_?(eq|ne|[lg][te])_?_?")
 known: dict[Callable[..., Any], Function] = {}
 
 
@@ -61,5 +63,5 @@ def learn(function: Callable[..., Any]) -> Function:
     kind = next((kind for kind, pattern in _NAMES.items() if re.fullmatch(pattern, name)), Kind.COMPUTE)
     if (getattr(function, "__module__", None) or "").startswith(("torch.distributed", "torch._ops.c10d")):
         kind = Kind.COLLECTIVE
-    known[function] = Function(kind, bool(_DRAWS.search(name)))
+    known[function] = Function(kind, bool(_DRAWS.search(name)), bool(_COMPARES.fullmatch(name)))
     return known[function]

@@ -39,6 +39,10 @@ class Models:
         self._paths: WeakIdDict[str] = WeakIdDict()
         self._namings: WeakIdDict[Naming] = WeakIdDict()
 
+    def modules(self) -> list[Module]:
+        """Returns every module that has been called or named, and that still exists."""
+        return [module for module, _ in self._paths.items()]
+
     def layer_of(self, module: Module) -> str | None:
         return self._paths.get(module) or None
 

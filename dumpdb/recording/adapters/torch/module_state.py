@@ -5,6 +5,7 @@ import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,13 @@ _DEEPEST_FUNCTION = 3
 _TENSORS = ("_parameters", "_buffers")
 
 
-def of_modules(root: Module, variables: Variables, builder: SegmentBuilder, inputs: list[Slot]) -> list[ModuleState]:
+def of_modules(
+    root: Module,
+    variables: Variables,
+    builder: SegmentBuilder,
+    inputs: list[Slot],
+    on_new_buffer: Callable[[Module, str, Tensor, Slot], None],
+) -> list[ModuleState]:
     """A tensor of the step that the program has put into a module is one more of the call's `inputs`."""
     settings, waiting, is_known = [], [root], variables.get
     while waiting:
@@ -47,6 +54,8 @@ def of_modules(root: Module, variables: Variables, builder: SegmentBuilder, inpu
                     continue
                 if not is_known(tensor) and (tensor.grad_fn or builder.has(tensor)) and type(tensor) is Tensor:
                     tensors[name] = builder.take(tensor, inputs)
+                    if holder == "_buffers":
+                        on_new_buffer(module, name, tensor, tensors[name])
                 elif (is_known(tensor) or variables.meet(tensor)) and not tensor.requires_grad:
                     frozen.append(tensor)
             if type(attributes[holder]) is dict:  # Those of a script module are views of its C++ object.
@@ -102,7 +111,7 @@ def within_reach(things: Iterable[Any], depth: int = 0) -> Iterator[Module | Opt
 
 
 class ModuleStateSwap:
-    """Settings that stand in the program's own objects, until `undo`."""
+    """Puts the attributes that modules had at the time of a call into those modules, until `undo`."""
 
     def __init__(self, resolve: Callable[[Any], Any]) -> None:
         self._resolve = resolve
@@ -111,7 +120,8 @@ class ModuleStateSwap:
     def install(self, setting: ModuleState) -> None:
         current = vars(setting.owner)
         is_again = id(setting.owner) in self._own
-        self._own.setdefault(id(setting.owner), (setting.owner, current.copy()))
+        for owner in (setting.owner, *_helpers_of(setting)):
+            self._own.setdefault(id(owner), (owner, vars(owner).copy()))
         if isinstance(setting.owner, Optimizer):
             attributes: dict[str, Any] = setting.attributes | {
                 "param_groups": [group.copy() for group in setting.attributes["param_groups"]],
@@ -134,7 +144,8 @@ class ModuleStateSwap:
 
     def undo(self) -> None:
         for owner, attributes in self._own.values():
-            vars(owner).clear()
+            for name in vars(owner).keys() - attributes.keys():
+                del vars(owner)[name]
             vars(owner).update(attributes)
         self._own.clear()
 
@@ -149,6 +160,14 @@ class ModuleStateSwap:
         if type(value) in (set, deque):
             return value.copy()
         return {key: self._spare(each) for key, each in value.items()} if type(value) is dict else value
+
+
+def _helpers_of(setting: ModuleState) -> Iterator[Any]:
+    """Yields the parameters and the plain objects of a module, on which its `forward` may keep attributes."""
+    parameters = setting.attributes.get("_parameters")
+    for value in (*setting.attributes.values(), *(parameters.values() if type(parameters) is dict else ())):
+        if type(getattr(value, "__dict__", None)) is dict and not (callable(value) or isinstance(value, ModuleType)):
+            yield value
 
 
 def _has_graph(value: Any) -> bool:

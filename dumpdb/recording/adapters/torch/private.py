@@ -1,6 +1,7 @@
-"""All that the adapter uses of PyTorch beyond its public names."""
+"""Short names for the private parts of PyTorch that the adapter uses most."""
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils.data import dataloader
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+RUN_BACKWARD = "_engine_run_backward"
 DispatchMode = _python_dispatch.TorchDispatchMode
 LoaderIterator = dataloader._BaseDataLoaderIter
 apply_custom_function = vars(torch._C._FunctionBase)["apply"]
@@ -30,6 +32,28 @@ norms, copy_each, subtract_each = torch._foreach_norm, torch._foreach_copy_, tor
 
 def is_on_top(mode: Any) -> bool:
     return bool((count := mode_count()) and mode_at(count - 1) is mode)
+
+
+def insert_mode(mode: Any) -> None:
+    """Puts a mode at the bottom of the stack, so that whoever has pushed the others can pop them."""
+    others = [pop_mode() for _ in range(mode_count())]
+    for each in (mode, *reversed(others)):
+        push_mode(each)
+
+
+def run_backward() -> Any:
+    """Returns the function through which `backward` and `grad` reach autograd's engine."""
+    return getattr(torch.autograd, RUN_BACKWARD)
+
+
+def is_in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_in_compiled_call(frame: FrameType | None) -> bool:
+    while frame and frame.f_globals.get("__name__") != "torch._dynamo.eval_frame":
+        frame = frame.f_back
+    return frame is not None
 
 
 def remove_mode(mode: Any) -> None:

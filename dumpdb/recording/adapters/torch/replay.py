@@ -1,12 +1,9 @@
-"""Runs the tape's entries again. Meanwhile the program's variables hold copies, so that every reference finds them."""
+"""Runs the entries of a segment again. Meanwhile the program's variables hold copies, so that every reference finds them."""
 
-import io
 import sys
-import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,9 +11,10 @@ from torch.nn import Parameter
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from dumpdb.recording.adapter import UnreplayableError
+from dumpdb.recording.adapter import Segment
 from dumpdb.recording.adapters.torch import exec_context, private
 from dumpdb.recording.adapters.torch.arrays import array_of, elements_of, tensor_of
+from dumpdb.recording.adapters.torch.distributed import has_peers
 from dumpdb.recording.adapters.torch.entries import Call, Gradients, Mark, Received, Slot
 from dumpdb.recording.adapters.torch.generators import Generators
 from dumpdb.recording.adapters.torch.models import Models
@@ -24,8 +22,10 @@ from dumpdb.recording.adapters.torch.module_state import ModuleStateSwap
 from dumpdb.recording.adapters.torch.pytree import leaves, mapped
 from dumpdb.recording.adapters.torch.tracing import NoCollectivesMode, Tracer
 from dumpdb.recording.adapters.torch.variables import Variable, Variables
-from dumpdb.recording.replay.buffer import Segment, State
-from dumpdb.recording.trace.ops import OpContext, Trace
+from dumpdb.recording.errors import UnreplayableError
+from dumpdb.recording.hooks.patching import Patches
+from dumpdb.recording.replay.snapshots import HostSnapshot
+from dumpdb.recording.trace.ops import NOWHERE, OpContext, Trace
 
 _TOOK_ANOTHER_WAY = "a module of it does something else the second time"
 
@@ -33,23 +33,24 @@ _TOOK_ANOTHER_WAY = "a module of it does something else the second time"
 class ParameterSwap:
     """Copies of the variables, which take the place of the real ones for a while."""
 
-    def __init__(self, state: State) -> None:
-        self._first_state = state
-        self.copies: dict[Any, Tensor] = {}
+    def __init__(self, snapshot: HostSnapshot, variables: Variables) -> None:
+        self._start, self._variables = snapshot, variables
+        self.copies: dict[Variable, Tensor] = {}
 
-    def state(self) -> State:
-        return self._first_state | {key: array_of(copy, copy=True) for key, copy in self.copies.items()}
+    def snapshot(self) -> HostSnapshot:
+        return self._start.updated({variable.key: array_of(copy, copy=True) for variable, copy in self.copies.items()})
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for key, array in self._first_state.items():
-                if isinstance(key, Variable) and (tensor := key.tensor()) is not None:
-                    if key not in self.copies:
-                        self.copies[key] = tensor_of(array, tensor.device)
-                    own = tensor.data, tensor.grad, tensor.requires_grad, private.version_of(tensor)
-                    stack.callback(self._give_back, key, tensor, *own)
-                    tensor.grad, tensor.data = None, self.copies[key]
+            for tensor, variable in self._variables.items():
+                if variable.key not in self._start.arrays:
+                    continue
+                if variable not in self.copies:
+                    self.copies[variable] = tensor_of(self._start.arrays[variable.key], tensor.device)
+                own = tensor.data, tensor.grad, tensor.requires_grad, private.version_of(tensor)
+                stack.callback(self._give_back, variable, tensor, *own)
+                tensor.grad, tensor.data = None, self.copies[variable]
             yield
 
     def _give_back(
@@ -77,18 +78,20 @@ class _Outputs(TorchFunctionMode):  # type: ignore[misc]
 
 
 class Replayer:
+    """`generators` are those to leave as they were, which a forked process need not."""
+
     def __init__(
-        self, state: State, variables: Variables, models: Models, generators: Generators, has_peers: bool
+        self, snapshot: HostSnapshot, variables: Variables, models: Models, generators: Generators | None
     ) -> None:
-        self._swap, self._variables, self._models = ParameterSwap(state), variables, models
-        self._generators, self._has_peers = generators, has_peers
+        self._swap, self._variables, self._models = ParameterSwap(snapshot, variables), variables, models
+        self._generators, self._has_peers = generators, has_peers()
         self._tracer: Tracer | None = None
         self._values: dict[Slot, Tensor] = {}
         self._given: dict[Any, Tensor] = {}
         self._installed = ModuleStateSwap(self._resolve)
 
-    def state(self) -> State:
-        return self._swap.state()
+    def snapshot(self) -> HostSnapshot:
+        return self._swap.snapshot()
 
     def run(self, segment: Segment, trace: Trace | None = None) -> None:
         if self._tracer and self._tracer.trace is trace:
@@ -98,9 +101,10 @@ class Replayer:
         else:
             self._tracer, self._values = Tracer(trace, self._models) if trace else None, {}
         self._given = segment.given
-        with exec_context.set_aside(), self._unheard(), self._swap.in_place(), ExitStack() as stack:
+        with exec_context.set_aside(), self._alone(), self._swap.in_place(), ExitStack() as stack:
             stack.callback(self._installed.undo)
-            stack.enter_context(self._generators.kept())
+            if self._generators:
+                stack.enter_context(self._generators.kept())
             for variable, copy in self._swap.copies.items() if self._tracer else ():
                 assert self._tracer
                 self._tracer.storages.of(copy).variable = variable
@@ -117,13 +121,12 @@ class Replayer:
             segment.epoch, segment.batch = self._tracer.settle_batch((segment.epoch, segment.batch))
 
     @contextmanager
-    def _unheard(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(redirect_stdout(io.StringIO()))
-            stack.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore")
+    def _alone(self) -> Iterator[None]:
+        """Leaves out what the other ranks would have to join in, and files that PyTorch writes without Python."""
+        with Patches() as patches:
+            patches.set(torch, "save", lambda *_, **__: None)
             if self._has_peers:
-                stack.enter_context(mock.patch.object(DistributedDataParallel, "forward", _forward_alone))
+                patches.set(DistributedDataParallel, "forward", _forward_alone)
             yield
 
     def _resolve(self, value: Slot | Tensor) -> Tensor:
@@ -163,14 +166,14 @@ class Replayer:
         listener = tracer or (NoCollectivesMode() if self._has_peers else None)
         if tracer:
             tracer.outer_frame, tracer.outer_stack = sys._getframe(), call.stack
-        stance = torch.compiler.set_stance("force_eager") if listener or call.escapes else nullcontext()
+        stance = torch.compiler.set_stance("force_eager" if listener or call.escapes else "eager_on_recompile")
         with stance, call.conditions.restored(), listener or nullcontext(), mode:
             return call.function(*args, **kwargs)
 
     def _find_escapes(self, call: Call) -> None:
         """Autograd numbers its nodes as it did the first time only while no op is traced."""
         first, outputs = private.next_node_number(), _Outputs()
-        with ParameterSwap(self.state()).in_place():
+        with ParameterSwap(self.snapshot(), self._variables).in_place():
             self._run(call, None, outputs)
         ordinals = {
             (each.grad_fn._sequence_nr() - first, each.output_nr): at
@@ -185,11 +188,14 @@ class Replayer:
     def _follow_new_data(self, call: Call, tracer: Tracer) -> None:
         """`parameter.data = ...` is an update that no op shows."""
         tensor = call.args[0]
-        if isinstance(tensor, Tensor) and not (storage := tracer.storages.of(tensor)).variable:
+        if self._variables.get(tensor) and not (storage := tracer.storages.of(tensor)).variable:
             output = tracer.output_of(tensor)
             storage.variable = self._variables.get(tensor)
             storage.note(tensor, output, is_written=True)
-            tracer.add_write(storage, (output, elements_of(tensor)), OpContext(stack=call.stack))
+            assert storage.variable
+            tracer.add_write(
+                storage.variable, storage.variable.name, (output, elements_of(tensor)), OpContext(stack=call.stack)
+            )
 
     def _set_gradients(self, entry: Gradients) -> None:
         for variable, value in entry.values.items():
@@ -212,11 +218,12 @@ class Replayer:
                 tracer.trace.add("skip", "skip", [(gradient, None)], place=OpContext(phase="update"))
         elif mark.target is None:
             tracer.trace.blame_guard(tracer.trace.bad_outputs())
-        elif mark.role != "result":
-            tracer.trace.end_in(mark.role, tracer.output_of(self._resolve(mark.target)))
+        elif mark.role == "result":
+            tracer.trace.mark_result(tracer.output_of(self._resolve(mark.target)), mark.name)
+        elif mark.role == "write":
+            tracer.add_write(mark.name, mark.name, (tracer.output_of(self._resolve(mark.target)), None), NOWHERE)
         else:
-            node = tracer.output_of(self._resolve(mark.target)).node
-            node.role = node.role or mark.role
+            tracer.trace.end_in(mark.role, tracer.output_of(self._resolve(mark.target)))
 
 
 def _forward_alone(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:

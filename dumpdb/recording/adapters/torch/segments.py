@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dumpdb.recording.adapter import Segment
 from dumpdb.recording.adapters.torch import private
 from dumpdb.recording.adapters.torch.arrays import size_of
 from dumpdb.recording.adapters.torch.entries import Call, Entry, Escape, Slot
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
-from dumpdb.recording.replay.buffer import Segment
 
 _ENTRY_BYTES, _SETTING_BYTES = 1000, 700
 _ALWAYS_COPIED_BYTES = 1_000_000  # A larger tensor is copied only when PyTorch says that it has changed.
@@ -35,6 +35,7 @@ class SegmentHistory:
         self.builders: deque[SegmentBuilder] = deque(maxlen=_RECENT_SEGMENTS)  # The latest first.
         self.copies: WeakIdDict[tuple[int, Tensor]] = WeakIdDict()
         self.origins: WeakIdDict[Origin] = WeakIdDict()
+        self.uses_data: WeakIdDict[bool] = WeakIdDict()  # For scalars and gradients that outlast their slots.
         self.set_up = SegmentBuilder(
             self
         )  # Of what the program did before it began to train, all that made a bad value.
@@ -65,6 +66,14 @@ class SegmentBuilder:
         slot = self._slots.get(tensor)
         return slot if slot in self.segment.made else None
 
+    def find(self, tensor: Tensor) -> Slot | None:
+        """Returns the slot under which this segment or a recent one made a tensor."""
+        return next(filter(None, (builder.made(tensor) for builder in (self, *self._history.builders))), None)
+
+    def made_tensors(self) -> list[Tensor]:
+        """Returns the tensors of this segment that still exist."""
+        return [tensor for tensor, slot in self._slots.items() if slot in self.segment.made]
+
     def forget(self, tensor: Tensor) -> None:
         self._slots.drop(tensor)
 
@@ -77,22 +86,28 @@ class SegmentBuilder:
         self.segment.entries.append(entry)
         self.segment.size += _ENTRY_BYTES
 
-    def add_call(self, call: Call, outputs: Iterable[Tensor | None]) -> None:
-        """None stands for an output that is a variable."""
+    def add_call(self, call: Call, outputs: Iterable[Tensor | None], is_container: bool = False) -> None:
+        """None stands for an output that is a variable. A container, such as new zeros, may be filled through a view."""
         self.add(call)
         if call.conditions.randomness:
             self.segment.size += call.conditions.randomness.of_host.nbytes + _SETTING_BYTES * len(call.settings)
-        call.outputs = [None if tensor is None else self._make(tensor) for tensor in outputs]
+        name, uses_data = call.name, bool(call.settings) or any(slot.uses_data for slot in call.inputs)
+        uses_data |= is_container
+        for slot in call.written:
+            slot.uses_data |= uses_data
+        call.outputs = slots = []
+        for index, tensor in enumerate(outputs):
+            slots.append(None if tensor is None else self._make(tensor, uses_data, (name, call.stack, index)))
 
     def borrow_for(self, losses: Iterable[Slot]) -> None:
         """A gradient may pass through what an earlier segment computed, as that of a GAN's generator does."""
         if not self._producers:
             return
-        for slot in _needed_by(self.segment.entries, losses, with_gradient=True)[1] & self._producers.keys():
+        for slot in needed_by(self.segment.entries, losses, with_gradient=True)[1] & self._producers.keys():
             if producer := self._producers.pop(slot):
                 self._borrow(producer, slot)
             else:
-                self.segment.obstacle = _UNTAPED
+                self.segment.unreplayable_reason = _UNTAPED
 
     def close(self) -> Segment:
         self._producers.clear()
@@ -101,8 +116,10 @@ class SegmentBuilder:
             self.segment.epoch, self.segment.batch = self.origin[:2]
         return self.segment
 
-    def _make(self, tensor: Tensor) -> Slot:
-        slot = Slot(requires_grad=tensor.requires_grad)
+    def _make(self, tensor: Tensor, uses_data: bool = True, made_at: Any = None) -> Slot:
+        slot = Slot(requires_grad=tensor.requires_grad, uses_data=uses_data, made_at=made_at)
+        if not tensor.ndim:
+            self._history.uses_data.put(tensor, uses_data)
         self._slots.put(tensor, slot)
         self.segment.made.add(slot)
         return slot
@@ -119,6 +136,8 @@ class SegmentBuilder:
         builders = () if origin and origin.batch is not None else history.builders
         producer = next((each for each in builders if each.made(tensor) or (has_graph and each._escaped(tensor))), None)
         slot = (producer and producer.made(tensor)) or Slot(requires_grad=tensor.requires_grad)
+        if not slot.made_at and (uses_data := history.uses_data.get(tensor)) is not None:
+            slot.uses_data, slot.name = uses_data, "scalar" if uses_data else None
         if has_graph:
             self._producers[slot] = producer
         if origin:
@@ -149,14 +168,15 @@ class SegmentBuilder:
         return copy
 
     def _borrow(self, producer: "SegmentBuilder", slot: Slot) -> None:
-        calls, slots = _needed_by(producer.segment.entries, [slot])
+        calls, slots = needed_by(producer.segment.entries, [slot])
         own = set(map(id, self.segment.entries))
         self.segment.entries[:0] = [call for call in calls if id(call) not in own]
         self.segment.given |= {each: producer.segment.given[each] for each in slots & producer.segment.given.keys()}
         self.segment.given.pop(slot, None)
 
 
-def _needed_by(entries: list[Any], wanted: Iterable[Slot], with_gradient: bool = False) -> tuple[list[Call], set[Slot]]:
+def needed_by(entries: list[Any], wanted: Iterable[Slot], with_gradient: bool = False) -> tuple[list[Call], set[Slot]]:
+    """Returns the calls that some slots are computed by, in order, and all slots on the way."""
     calls, slots = [], set(wanted)
     for call in reversed(entries):
         if isinstance(call, Call):

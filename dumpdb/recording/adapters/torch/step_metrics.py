@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dumpdb.recording.adapter import NORMS, MetricKey
 from dumpdb.recording.adapters.names import Names
 from dumpdb.recording.adapters.torch import private
 from dumpdb.recording.adapters.torch.variables import Variable
-from dumpdb.recording.metrics.vitals import NORMS, MetricKey
 
 _NARROW = {torch.float16, torch.bfloat16}
 _MOST_SHEETS = 64
@@ -22,7 +22,7 @@ class OptimizerScalar(NamedTuple):
     """An optimizer."""
 
     subject: str
-    key: Hashable
+    key: str
 
 
 def norms_of(tensors: Sequence[Tensor]) -> list[float]:
@@ -89,11 +89,13 @@ class MetricCollector:
             private.subtract_each(changes, [each.tensor() for each in held])
             self.updates.update(zip(held, norms_of(changes), strict=True))
 
-    def spoils_weights(self) -> bool:
-        return not math.isfinite(sum(self.updates.values()))
+    @property
+    def is_bad(self) -> bool:
+        """Whether the loss or a gradient is not finite."""
+        return self.has_bad_gradient or not math.isfinite(self.loss or 0)
 
     def shows_harm(self) -> bool:
-        return self.spoils_weights() or not math.isfinite(self.loss or 0)
+        return not math.isfinite(sum(self.updates.values()) + (self.loss or 0))
 
     def gathered(self) -> tuple[tuple[MetricKey, ...], NDArray[Any]]:
         trained = tuple(self.updates)
@@ -104,7 +106,7 @@ class MetricCollector:
             self._sheets[form] = tuple(self._metric_keys(trained))
         norms = [*(self._norms[each] for each in trained), *(self.gradients.get(each, 0) for each in trained)]
         scalars = [each for each in (self.loss, self.scale, *self.rates.values()) if each is not None]
-        return self._sheets[form], np.array([*scalars, *(each * each / 2 for each in (*norms, *self.updates.values()))])
+        return self._sheets[form], np.array([*scalars, *(each * each for each in (*norms, *self.updates.values()))])
 
     def _metric_keys(self, trained: Sequence[Variable]) -> Iterable[MetricKey]:
         scaled_by = None if self.scale is None else next((scalar.subject for scalar in self.rates), "scaler")
@@ -118,4 +120,4 @@ class MetricCollector:
         for measure in NORMS:
             for each in trained:
                 scale = scaled_by if measure == "gradient_norm" else None
-                yield MetricKey(names.give(each, each.name), measure, each.layer, each, scale)
+                yield MetricKey(names.give(each, each.name), measure, each.layer, each.key, scale)

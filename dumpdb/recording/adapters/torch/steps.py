@@ -1,5 +1,6 @@
 """Cuts the program into steps. A step ends after an update, where work on the next batch begins."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from dumpdb.recording.adapter import MetricKey, Sink, StepMetrics
 from dumpdb.recording.adapters.names import Names
 from dumpdb.recording.adapters.torch.activation_stats import Survey
-from dumpdb.recording.adapters.torch.arrays import is_plain, size_of
-from dumpdb.recording.adapters.torch.distributed import Peers
+from dumpdb.recording.adapters.torch.arrays import is_bad, is_plain, size_of
+from dumpdb.recording.adapters.torch.distributed import has_peers
 from dumpdb.recording.adapters.torch.entries import Gradients, Mark, Moment, Slot
 from dumpdb.recording.adapters.torch.results import Results
 from dumpdb.recording.adapters.torch.segments import SegmentBuilder, SegmentHistory
@@ -19,37 +21,35 @@ from dumpdb.recording.adapters.torch.step_metrics import MetricCollector, Optimi
 from dumpdb.recording.adapters.torch.variables import Variable, Variables
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 from dumpdb.recording.metrics.activation_stats import summarised
-from dumpdb.recording.metrics.vitals import MetricKey
-from dumpdb.recording.recorder import Recorder
+from dumpdb.recording.trace.ops import Frame
 
 _MOST_ENTRIES = 100_000
-_MOST_REFUSALS = 100  # One step may test the losses of many heads.
 
 
 class Steps:
-    def __init__(self, recorder: Recorder, variables: Variables, survey: Survey) -> None:
-        self.history, self.metrics, self.peers = SegmentHistory(), MetricCollector(), Peers(recorder)
+    def __init__(self, sink: Sink, history: SegmentHistory, variables: Variables, survey: Survey) -> None:
+        self.history, self.metrics = history, MetricCollector()
         self.results = Results(variables, self.metrics)
-        self._scaled_losses: WeakIdDict[tuple[Slot | None, float, float]] = (
-            WeakIdDict()
-        )  # Each loss, its value and its scale.
         self.moment: Moment | None = None  # If a trainer tells it.
-        self._recorder, self._variables, self._survey = recorder, variables, survey
+        self._sink, self._variables, self._survey = sink, variables, survey
+        # For each scaled loss: the slot of the plain one, its value, and the scale.
+        self._scaled_losses: WeakIdDict[tuple[Slot | None, float, float]] = WeakIdDict()
         self._optimizers: WeakIdDict[OptimizerScalar] = WeakIdDict()
+        self._optimizer_numbers = itertools.count()
         self._begin()
 
     def _begin(self) -> None:
         self.builder = SegmentBuilder(self.history)
         self.metrics.begin()
         self.results.begin(self.builder)
-        self.trains = self.has_graph = self._has_stepped = False
+        self.trains = self.has_graph = self._has_stepped = self.needs_snapshot = False
         self._unwritten: dict[int, Variable] | None = None  # By their addresses.
         self._written: list[Variable] = []
         self._unconnected: list[Variable] = []
 
     @property
     def wants_survey(self) -> bool:
-        return self._recorder.wants_survey and torch.is_grad_enabled()
+        return self._sink.wants_activation_stats and torch.is_grad_enabled()
 
     def before_call(self) -> None:
         if self._written:
@@ -59,12 +59,14 @@ class Steps:
 
     def before_data(self) -> None:
         segment, results = self.builder.segment, self.results
+        if results.has_suspects:
+            results.on_moving_on()
         is_updated = self._has_stepped or (self._written and not self._unwritten)
-        is_evaluated = results.has_read and not self.trains and (results.bad or not self.has_graph)
-        is_long = segment.size > self._recorder.tape.share / 2 or len(segment.entries) > _MOST_ENTRIES
-        has_stalled = len(results.refused) >= _MOST_REFUSALS
-        if is_updated or is_evaluated or is_long or has_stalled:
-            self.close(by_guard=has_stalled)
+        has_news = results.has_bad_reading or results.rejected_loss or self.needs_snapshot
+        is_evaluated = not self.trains and (has_news or (results.has_read and not self.has_graph))
+        is_long = segment.size > self._sink.memory_limit / 2 or len(segment.entries) > _MOST_ENTRIES
+        if is_updated or is_evaluated or is_long:
+            self.close()
 
     def before_use(self, variables: Iterable[Variable | None]) -> None:
         """To build a graph on what has just been updated is to begin the next step."""
@@ -72,23 +74,30 @@ class Steps:
             self.close()
 
     def before_backward(self) -> None:
+        if self.metrics.is_bad and (self._written or self._has_lost_bad_gradients()):
+            self.close()  # The update was skipped, and this is the next step.
         if not self.trains:
             left = {variable: each for variable, each in self._variables.gradients().items() if variable.is_trained}
             if left:
                 norms = norms_of([each._values() if each.is_sparse else each for each in left.values()])
                 self._keep({key: each if norm else None for (key, each), norm in zip(left.items(), norms, strict=True)})
 
-    def after_backward(self, targets: Sequence[Tensor], returned: dict[Variable, Tensor] | None = None) -> None:
+    def _has_lost_bad_gradients(self) -> bool:
+        return self.metrics.has_bad_gradient and not any(map(is_bad, self._variables.gradients().values()))
+
+    def after_backward(
+        self, stack: Sequence[Frame], targets: Sequence[Tensor], returned: dict[Variable, Tensor] | None = None
+    ) -> None:
         self.trains, self._unwritten = True, None
-        self.results.refused.clear()
         for target in targets:
             self._add_loss(target)
         self.builder.borrow_for(filter(None, map(self.builder.slot_of, targets)))
         gradients = self._variables.gradients() if returned is None else returned
-        if self.peers.are_there and returned is None:
+        if returned is None and has_peers():
             self._keep({**gradients}, is_from_peers=True)
         self.metrics.add_gradients(gradients)
-        self.builder.is_origin_settled |= self.metrics.has_bad_gradient or self.metrics.shows_harm()
+        self.results.on_backward(stack)
+        self.builder.is_origin_settled |= self.metrics.is_bad
 
     def after_whole_step(self, results: Sequence[Tensor], trained: Sequence[Variable]) -> None:
         """Of a function that computes gradients and updates, the first scalar result is taken for the loss."""
@@ -150,8 +159,9 @@ class Steps:
             names = Names()
             for _, other in self._optimizers.items():
                 names.give(other.key, other.subject)
+            subject = names.give(None, name or type(optimizer).__name__)
             self._optimizers.put(
-                optimizer, scalar := OptimizerScalar(names.give(None, name or type(optimizer).__name__), object())
+                optimizer, scalar := OptimizerScalar(subject, f"optimizer {next(self._optimizer_numbers)}")
             )
         self.metrics.rates[scalar] = rate
 
@@ -168,48 +178,53 @@ class Steps:
                 variable.is_trained = True
 
     def before_clearing(self) -> None:
-        """To throw bad gradients away is to skip the update."""
-        if not (self.metrics.updates or self._written) and self.metrics.has_bad_gradient:
+        """To throw away the gradients of a bad step is to skip its update."""
+        if not (self.metrics.updates or self._written) and self.metrics.is_bad:
             self.expect_update()
 
     def expect_update(self) -> None:
-        """All that have a gradient count as updated, so that it shows if they are not."""
+        """Measures the update of every variable that has a gradient, so that it shows if the update is left out."""
         with torch.no_grad():
             self.before_write([each.tensor() for each in self.metrics.gradients])
 
     def before_new_optimizer(self) -> None:
-        """In a sweep the tape would keep the last model alive, on its device."""
+        """In a sweep the replay buffer would keep the last model alive, on its device."""
         self.before_data()
-        if not self.has_graph and self._recorder.may_let_go:
+        if not self.has_graph:
             self.close()
             self.history.builders.clear()
-            self._recorder.let_go()
-            self.metrics.sweep()
+            if self._sink.release_history():
+                self.metrics.sweep()
 
-    def close(self, by_guard: bool = False) -> None:
-        if not self.builder.segment.entries:
+    def close(self, raised_on_bad_value: bool = False) -> None:
+        """Ends the segment, and hands it over."""
+        results = self.results
+        if not (self.builder.segment.entries or results.readings):
             return
         self.before_clearing()
+        results.end()
         with torch.no_grad():
             self.metrics.add_updates(self._written)
-        metric_keys, numbers = self.metrics.gathered()
-        trains, is_shared = self.trains or (by_guard and self.has_graph), self.metrics.spoils_weights()
-        more = self.results.bad
-        if self.trains and self._recorder.wants_survey:
+        keys, values = self.metrics.gathered()
+        more = results.readings
+        if self.trains and self._sink.wants_activation_stats:
             more = summarised(self._survey.seen) | dict.fromkeys(self._untrained(), 1.0) | more
         if more:
-            metric_keys, numbers = (*metric_keys, *more), np.append(numbers, list(more.values()))
-        if self.metrics.has_bad_gradient and self.metrics.updates and not any(self.metrics.updates.values()):
+            keys, values = (*keys, *more), np.append(values, list(more.values()))
+        if self.metrics.has_bad_gradient and not any(self.metrics.updates.values()):
             self.builder.add(Mark("skip"))
-        if by_guard:
-            self.builder.add(Mark("raise", *self.results.refused[:1]))
+        if raised_on_bad_value and not results.rejected_loss:
+            self.builder.add(Mark("raise"))
         segment = self.builder.close()
+        segment.trains = self.trains or (raised_on_bad_value and self.has_graph and not results.rejected_loss)
         if self.moment:
             segment.epoch, segment.batch = self.moment
+        evaluates = results.has_read and bool(segment.made)
+        metrics = StepMetrics(keys, values, evaluates, results.rejected_loss, results.stack, raised_on_bad_value)
+        metrics.needs_snapshot = self.needs_snapshot or bool(segment.unreplayable_reason)
         self._survey.seen.clear()
         self._begin()
-        self._recorder.close(segment, metric_keys, numbers, trains, by_guard)
-        self.peers.agree_on_stop(trains, is_shared)
+        self._sink.on_segment(segment, metrics)
 
     def _untrained(self) -> list[MetricKey]:
         return [MetricKey(each.name, "unconnected", each.layer) for each in self._unconnected if not each.is_trained]

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dumpdb.recording.adapter import UnreplayableError
 from dumpdb.recording.adapters.torch import private
 from dumpdb.recording.adapters.torch.arrays import elements_of, is_bad, is_plain
 from dumpdb.recording.adapters.torch.entries import Moment
@@ -20,6 +19,7 @@ from dumpdb.recording.adapters.torch.op_context import stack_info
 from dumpdb.recording.adapters.torch.operators import Part, parts_of
 from dumpdb.recording.adapters.torch.pytree import leaves
 from dumpdb.recording.adapters.torch.storages import Storage, Storages
+from dumpdb.recording.errors import UnreplayableError
 from dumpdb.recording.trace.ops import NOWHERE, Frame, Node, OpContext, Output, Trace
 
 _UNSET = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
@@ -76,7 +76,8 @@ class Tracer(NoCollectivesMode):
         values = elements_of(tensor)
         if output is None and not writes:
             given = storage.given
-            output = self.trace.take_in(values, given.name if given else None, place, is_assigned=not given)
+            is_constant = not (given and given.uses_data)
+            output = self.trace.take_in(values, given.name if given else None, place, is_assigned=is_constant)
             if given and given.moment and output.node.role == "feed":
                 self._moments.setdefault(output, given.moment)
         else:
@@ -166,12 +167,11 @@ class Tracer(NoCollectivesMode):
             storage = self.storages.of(tensor)
             storage.note(tensor, output, is_written=id(tensor) in written)
             if storage.variable and id(tensor) in written:
-                self.add_write(storage, (output, elements), place)
+                self.add_write(storage.variable, storage.variable.name, (output, elements), place)
 
-    def add_write(self, storage: Storage, value: Operand, place: OpContext) -> None:
-        assert storage.variable
-        holder = self.trace.holder(storage.variable, storage.variable.name)
-        self.trace.add(f"{storage.variable.name}/write", "write", [(holder, None), value], place=place).writes = True
+    def add_write(self, variable: Hashable, name: str, value: Operand, place: OpContext) -> None:
+        holder = self.trace.holder(variable, name)
+        self.trace.add(f"{name}/write", "write", [(holder, None), value], place=place).writes = True
 
     def _read(self, storage: Storage, tensor: Tensor, place: OpContext) -> Output:
         assert storage.variable

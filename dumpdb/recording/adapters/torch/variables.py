@@ -2,48 +2,72 @@
 
 import weakref
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from dumpdb.recording.adapters.torch.arrays import array_of, is_plain
+from dumpdb.recording.adapter import Sink
+from dumpdb.recording.adapters.torch.arrays import array_of, is_plain, size_of, worst_value
 from dumpdb.recording.adapters.torch.models import Models, Naming
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
-from dumpdb.recording.replay.buffer import State, Tape
+from dumpdb.recording.replay.snapshots import HostSnapshot, HostSnapshots, VariableToCopy
 
 
 @dataclass(eq=False, slots=True)
 class Variable:
-    """Its own key in a State."""
-
     tensor: "weakref.ref[Tensor]"
+    key: str
     name: str
     layer: str | None
     is_trained: bool = False  # An update has changed it.
 
 
 class Variables(WeakIdDict[Variable]):
-    def __init__(self, tape: Tape, models: Models) -> None:
+    """The variables that segments have used, by their tensors."""
+
+    def __init__(self, sink: Sink, models: Models) -> None:
         super().__init__()
-        self._tape, self._models = tape, models
+        self._sink, self._models = sink, models
+        self._snapshots = HostSnapshots(sink.memory_limit)
+        self._keys: WeakIdDict[str] = WeakIdDict()
+        self._namesakes: dict[str, int] = {}
         self._trainable: list[Variable] = []
 
+    def key_of(self, tensor: Tensor, name: str, is_optimizer_state: bool = False) -> str:
+        """Returns a tensor's key: its name, with `#2` for the second of that name. A new one's value is its intended one.
+
+        An optimizer's state is first seen after an update, which may already have spoiled it.
+        """
+        if key := self._keys.get(tensor):
+            return key
+        count = self._namesakes[name] = self._namesakes.get(name, 0) + 1
+        self._keys.put(tensor, key := name if count == 1 else f"{name}#{count}")
+        if not (is_optimizer_state and tensor.ndim) and (value := worst_value(tensor)):
+            self._sink.on_initial_value(key, value)
+        return key
+
+    def name_of(self, key: str) -> str:
+        return next((variable.name for _, variable in self.items() if variable.key == key), key.partition("#")[0])
+
     def meet(self, tensor: Tensor, naming: Naming | None = None) -> Variable | None:
+        """Returns a tensor's variable, which may be new. Only an optimizer's state comes with a naming."""
         if known := self.get(tensor):
             return known
         if is_lazy(tensor) or tensor.is_sparse or tensor.is_meta:
             return None
         if not is_plain(tensor):
             raise NotImplementedError(f"Variables of the type {type(tensor).__name__}, as under FSDP, are not covered.")
-        variable = Variable(weakref.ref(tensor), *(naming or self._models.naming_of(tensor)))
+        name, layer = naming or self._models.naming_of(tensor)
+        variable = Variable(weakref.ref(tensor), self.key_of(tensor, name, naming is not None), name, layer)
         self.put(tensor, variable)
-        self._tape.meet(variable, array_of(tensor, copy=True))
+        self._snapshots.add_variable(_to_copy(tensor, variable))
         if not naming and (tensor.is_floating_point() or tensor.is_complex()):
             self._trainable.append(variable)
         return variable
 
     def rename(self) -> None:
-        """A parameter may have been met before its model was whole."""
+        """Gives variables the names that they have in their models. One may have been met before its model was whole."""
         for tensor, variable in self.items():
             variable.name, variable.layer = self._models.known_naming_of(tensor) or (variable.name, variable.layer)
 
@@ -54,7 +78,13 @@ class Variables(WeakIdDict[Variable]):
             if (tensor := variable.tensor()) is not None and tensor.is_leaf and (gradient := tensor.grad) is not None
         }
 
-    def state(self) -> State:
+    def snapshot(self) -> HostSnapshot:
         self.sweep()
-        self._trainable = [each for each in self._trainable if each.tensor() is not None]
-        return {variable: array_of(tensor, copy=True) for tensor, variable in self.items() if not tensor.is_meta}
+        self._trainable = [variable for variable in self._trainable if variable.tensor() is not None]
+        return self._snapshots.take(
+            _to_copy(tensor, variable) for tensor, variable in self.items() if not tensor.is_meta
+        )
+
+
+def _to_copy(tensor: Tensor, variable: Variable) -> VariableToCopy:
+    return VariableToCopy(variable.key, size_of(tensor), partial(array_of, tensor, copy=True))

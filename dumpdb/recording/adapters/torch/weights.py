@@ -5,37 +5,48 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
 from dumpdb.recording.adapters.torch.arrays import tensor_of
 from dumpdb.recording.adapters.torch.models import Models, is_of_keras
 from dumpdb.recording.adapters.torch.replay import ParameterSwap
-from dumpdb.recording.adapters.torch.variables import Variable, Variables
-from dumpdb.recording.replay.buffer import State
+from dumpdb.recording.adapters.torch.variables import Variables
+from dumpdb.recording.replay.snapshots import HostSnapshot
 
 
-def save(state: State, stem: Path, variables: Variables, models: Models) -> list[str]:
+def save(snapshot: HostSnapshot, stem: Path, variables: Variables, models: Models) -> list[str]:
+    """Saves a state_dict for each model in use, and returns a sentence on how to load it."""
+
+    def good_value(value: Any) -> Any:
+        variable = variables.get(value)
+        if variable and variable.key in snapshot.arrays:
+            return tensor_of(snapshot.arrays[variable.key], "cpu")
+        return value.detach() if isinstance(value, Tensor) else value
+
+    def state_dict(model: Module) -> dict[str, Any]:
+        state: dict[str, Any] = model.state_dict(keep_vars=True)
+        values = {id(value): good_value(value) for value in state.values()}  # Tied weights stay one tensor.
+        state.update({name: values[id(value)] for name, value in state.items()})
+        return state
+
     used = {name: model for name, model in models.roots.items() if any(map(variables.get, model.parameters()))}
-    path = stem.with_name(f"{stem.name}.pt")
-    with ParameterSwap(state).in_place():
-        if keras_model := next((each for each in used.values() if is_of_keras(each) and hasattr(each, "fit")), None):
+    if keras_model := next((model for model in used.values() if is_of_keras(model) and hasattr(model, "fit")), None):
+        with ParameterSwap(snapshot, variables).in_place():
             return _save_of_keras(keras_model, stem)
-        loose = {
-            key.name: tensor_of(array, "cpu")
-            for key, array in state.items()
-            if isinstance(key, Variable) and key.is_trained and _is_loose(key, models)
-        }
-        saved = {name: model.state_dict() for name, model in used.items()}
-        if len(saved) == 1 and not loose:
-            torch.save(*saved.values(), path)
-            return [f"The last good weights load with model.load_state_dict(torch.load({str(path)!r}))."]
-        if not saved and not loose:
-            return []
-        torch.save(saved | loose, path)
+    loose = {
+        variable.name: good_value(tensor)
+        for tensor, variable in variables.items()
+        if variable.is_trained and not models.known_naming_of(tensor)
+    }
+    saved, path = {name: state_dict(model) for name, model in used.items()}, stem.with_name(f"{stem.name}.pt")
+    if len(saved) == 1 and not loose:
+        torch.save(*saved.values(), path)
+        return [f"The last good weights load with model.load_state_dict(torch.load({str(path)!r}))."]
+    if not saved and not loose:
+        return []
+    torch.save(saved | loose, path)
     return [f"The last good weights are in torch.load({str(path)!r}), under {', '.join(saved | loose)}."]
-
-
-def _is_loose(variable: Variable, models: Models) -> bool:
-    return (tensor := variable.tensor()) is not None and not models.known_naming_of(tensor)
 
 
 def _save_of_keras(model: Any, stem: Path) -> list[str]:

@@ -1,0 +1,34 @@
+"""Tells whether a forked process could replay a PyTorch step, and prepares for that."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_OMP_PAUSE_SOFT = 1
+
+
+def can_fork(variables: Iterable[Tensor]) -> bool:
+    """A fork cannot use an accelerator, nor compute gradients once autograd has started its threads for one."""
+    if sys.platform != "linux" or not all(tensor.is_cpu or tensor.is_meta for tensor in variables):
+        return False
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # The thread has just ended.
+            if name.read_bytes().startswith(b"pt_autograd"):
+                return False
+    return True
+
+
+def before_fork() -> Callable[[], None]:
+    """Ends the idle threads of OpenMP, for which a fork would wait for ever. Returns what the fork must call first.
+
+    The next parallel op starts as many threads again, so both processes round as before. An old OpenMP cannot do
+    that, and the fork then computes on one thread.
+    """
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    has_paused = pause is not None and not pause(_OMP_PAUSE_SOFT)
+    return lambda: None if has_paused else torch.set_num_threads(1)

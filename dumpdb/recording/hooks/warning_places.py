@@ -1,0 +1,49 @@
+"""Makes a framework's warning name the program's line, where it would name the hook that called the framework."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from dumpdb.recording.hooks.patching import Patches
+
+_RECORDER = str(Path(__file__).parents[1])
+_REDISPATCH = (
+    "handle_torch_function"  # A function of PyTorch calls it to reach a hook, which calls that function again.
+)
+
+
+@contextmanager
+def warnings_at_the_programs_lines() -> Iterator[None]:
+    show = vars(warnings)["_showwarnmsg"]
+
+    def show_at_the_programs_line(message: Any) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code.co_filename != message.filename:
+            frame = frame.f_back
+        if not (frame and message.filename.startswith(_RECORDER)):
+            show(message)
+            return
+        frame.f_globals.pop("__warningregistry__", None)  # The same warning may come again, for another line.
+        caller = _caller_of_hook(frame)
+        registry = caller.f_globals.setdefault("__warningregistry__", {})
+        place = caller.f_code.co_filename, caller.f_lineno, caller.f_globals.get("__name__"), registry
+        if place[0].startswith(_RECORDER):
+            show(message)
+        else:
+            warnings.warn_explicit(message.message, message.category, *place, source=message.source)
+
+    with Patches() as patches:
+        patches.replace(warnings, "_showwarnmsg", show_at_the_programs_line)
+        yield
+
+
+def _caller_of_hook(frame: FrameType) -> FrameType:
+    while frame.f_back and frame.f_code.co_filename.startswith(_RECORDER):
+        frame = frame.f_back
+    if frame.f_code.co_name == _REDISPATCH and frame.f_back:
+        return frame.f_back.f_back or frame
+    return frame

@@ -1,0 +1,1 @@
+"""Groups triggers into incidents, follows each to its end, and has it replayed once."""

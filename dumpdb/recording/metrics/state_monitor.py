@@ -1,0 +1,33 @@
+"""Finds the variables that have turned NaN or infinite since they were last checked."""
+
+from collections.abc import Collection, Mapping
+
+from dumpdb.recording.adapter import NonFinite
+
+
+class StateMonitor:
+    def __init__(self) -> None:
+        self._intended: dict[str, NonFinite] = {}
+        self._reported: dict[str, NonFinite] = {}
+
+    def expect(self, key: str, value: NonFinite) -> None:
+        """Notes a value that the program means a variable to hold."""
+        self._intended[key] = max(value, self._intended.get(key, NonFinite.NONE))
+
+    def explains(self, key: str, norm_before: NonFinite) -> bool:
+        """Whether an intended infinity is why a variable's update is not finite."""
+        return key in self._intended and norm_before is NonFinite.POSITIVE_INFINITY
+
+    def bad_in(self, state: Mapping[str, NonFinite]) -> dict[str, NonFinite]:
+        """Returns the variables that hold something worse than was intended."""
+        return {key: value for key, value in state.items() if value > self._intended.get(key, NonFinite.NONE)}
+
+    def newly_bad(self, state: Mapping[str, NonFinite], trained: Collection[str] = ()) -> dict[str, NonFinite]:
+        """Returns the bad variables that the last call did not. No NaN is intended in one that is `trained`."""
+        for key in trained:
+            if self._intended.get(key) is NonFinite.NAN:
+                del self._intended[key]
+        bad = self.bad_in(state)
+        new = {key: value for key, value in bad.items() if value > self._reported.get(key, NonFinite.NONE)}
+        self._reported = bad
+        return new

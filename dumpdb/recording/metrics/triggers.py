@@ -1,0 +1,86 @@
+"""The signs that something has gone wrong in a segment. A trigger starts an incident; SQL decides its outcome.
+
+To add one, write a function that takes a StepReport and yields Triggers, and put it in DETECTORS.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from dumpdb.recording.adapter import NonFinite
+from dumpdb.recording.metrics.vitals import StepReport
+
+# Training has stalled if so many of the last so many steps were skipped. sql/library/harms.sql has the same numbers
+# for dumps that have no incidents, and a test compares them.
+STALL_AFTER_A_GOOD_STEP, STALL_AT_ANY_TIME, STALL_AT_THE_END = (12, 20), (30, 60), 5
+STALL_BY_REJECTED_LOSSES = 100
+
+
+class Trigger(NamedTuple):
+    kind: str  # loss, gradient, weight, state, metric, stall, guard or error.
+    subject: str | None = None  # Tells apart the losses or the metrics of a program.
+    value: NonFinite = NonFinite.NONE
+
+
+Detector = Callable[[StepReport], Iterable[Trigger]]
+
+
+def bad_training_step(report: StepReport) -> Iterator[Trigger]:
+    """Yields the earliest symptom of a step: its loss, else its gradient, else its update."""
+    if report.bad_losses:
+        yield Trigger("loss", *min(report.bad_losses.items()))
+    elif report.is_skipped:
+        if report.layout and not report.layout.has_loss_scale:  # A loss scaler overflows on purpose, to find its scale.
+            yield Trigger("gradient", None, report.bad_gradient)
+    elif report.bad_updates:
+        yield Trigger("weight")
+    if report.metrics.rejected_loss:
+        yield Trigger("loss", None, report.metrics.rejected_loss)
+
+
+def bad_metrics(report: StepReport) -> Iterator[Trigger]:
+    """Yields a trigger for each scalar that the program read and that is not finite."""
+    for subject, value in report.bad_results.items():
+        yield Trigger("metric", subject, value)
+
+
+DETECTORS: tuple[Detector, ...] = (bad_training_step, bad_metrics)
+
+
+class StallMonitor:
+    """Tells whether so many updates are left out that training has stalled."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._skipped: deque[int] = deque(maxlen=STALL_AT_ANY_TIME[1])
+        self._first_good_step: int | None = None
+        self._left_out_in_a_row = 0  # Skipped steps and rejected losses.
+
+    def add(self, report: StepReport) -> None:
+        if report.is_skipped:
+            self._skipped.append(self._steps)
+            self._left_out_in_a_row += 1
+        elif report.segment.trains:
+            self._left_out_in_a_row = 0
+            if self._first_good_step is None:
+                self._first_good_step = self._steps
+        elif report.metrics.rejected_loss:
+            self._left_out_in_a_row += 1
+        self._steps += report.segment.trains
+
+    @property
+    def has_stalled(self) -> bool:
+        if self._left_out_in_a_row >= STALL_BY_REJECTED_LOSSES or self._has_skipped(*STALL_AT_ANY_TIME):
+            return True
+        first_good = self._first_good_step
+        return first_good is not None and self._has_skipped(*STALL_AFTER_A_GOOD_STEP, since=first_good)
+
+    @property
+    def ends_stalled(self) -> bool:
+        """Whether training will have stalled, should it end here."""
+        needed = 1 if self._first_good_step is None else STALL_AT_THE_END
+        return self._left_out_in_a_row >= needed
+
+    def _has_skipped(self, count: int, of_steps: int, since: int = 0) -> bool:
+        first = max(since, self._steps - of_steps)
+        return sum(step >= first for step in self._skipped) >= count

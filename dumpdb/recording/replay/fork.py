@@ -1,0 +1,102 @@
+"""Runs a replay in a forked process, where nothing that the program's code does can reach the job."""
+
+import gc
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from dumpdb.recording.errors import UnreplayableError
+from dumpdb.recording.hooks import signals
+from dumpdb.recording.replay import sandbox
+
+Result = TypeVar("Result")
+
+TIME_LIMIT_SECONDS = 300  # Well below the time after which other ranks give up on a collective.
+IDLE_LIMIT_SECONDS = 5.0
+_IDLE_SHARE = 0.005
+_forking_thread: int | None = None
+
+
+def is_forking_for_replay() -> bool:
+    """Tells a handler of `os.register_at_fork` that this fork is none of the program's."""
+    return _forking_thread == threading.get_ident()
+
+
+def run_in_fork(work: Callable[[], Result], writable: Path, lock: AbstractContextManager[Any]) -> Result:
+    """Returns what `work` returns in a forked process, which can write only below `writable`.
+
+    `lock` is held during the fork. Raises UnreplayableError if the process fails, hangs or takes too long.
+    """
+    receiver, sender = Pipe(duplex=False)
+    with receiver:
+        with sender, lock:
+            child = _fork()
+            if not child:
+                _run_child(work, sender, writable)
+        try:
+            with signals.interruptible():
+                if not receiver.poll(TIME_LIMIT_SECONDS):
+                    raise UnreplayableError(f"that takes more than {TIME_LIMIT_SECONDS} seconds")
+                result: Result | UnreplayableError = receiver.recv()
+        except EOFError:
+            raise UnreplayableError("it crashes, runs out of memory or writes to shared memory") from None
+        finally:
+            with suppress(ProcessLookupError, ChildProcessError):  # The program may reap any child.
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+    if isinstance(result, UnreplayableError):
+        raise result
+    return result
+
+
+def _fork() -> int:
+    global _forking_thread
+    # The child keeps all signals blocked: one that is sent to the whole process group is meant for the job.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    _forking_thread, child = threading.get_ident(), -1
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # Of other threads. The watchdog covers a deadlock.
+            child = os.fork()
+    except OSError as error:
+        raise UnreplayableError(f"no process can be started for it ({error.strerror})") from None
+    finally:
+        if child:
+            _forking_thread = None
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return child
+
+
+def _run_child(work: Callable[[], Any], sender: Connection, writable: Path) -> NoReturn:
+    try:
+        gc.freeze()  # The finalizers of the program's garbage are for the program to run.
+        signals.pending.clear()
+        sandbox.confine_process(writable, keep_descriptor=sender.fileno())
+        threading.Thread(target=_end_when_idle, args=(sender, os.getppid()), daemon=True).start()
+        with sandbox.muted(writable, all_threads=True):
+            result = work()
+        sender.send(result)
+    except BaseException as error:
+        is_explained = isinstance(error, UnreplayableError)
+        sender.send(error if is_explained else UnreplayableError(f"{type(error).__name__}: {error}"))
+    finally:
+        os._exit(0)
+
+
+def _end_when_idle(sender: Connection, parent: int) -> None:
+    """Ends a replay that has stopped computing. A fork has none of the other threads that it may be waiting for."""
+    used = time.process_time()
+    while os.getppid() == parent:
+        time.sleep(IDLE_LIMIT_SECONDS)
+        used_before, used = used, time.process_time()
+        if used - used_before < IDLE_LIMIT_SECONDS * _IDLE_SHARE:
+            sender.send(UnreplayableError("it waits for another thread or process"))
+            break
+    os._exit(0)

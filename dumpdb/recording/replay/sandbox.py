@@ -1,0 +1,153 @@
+"""Keeps the program's own code from having effects outside the process while it is replayed.
+
+`muted` makes the usual writes succeed without effect, so that a `forward` that logs to a file can still be replayed.
+`confine_process` is for a forked process on Linux, and blocks whatever gets past that.
+"""
+
+import builtins
+import ctypes
+import fcntl
+import io
+import mmap
+import os
+import resource
+import stat
+import struct
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from dumpdb.recording.hooks.patching import Patches
+
+_FILE_CHANGES = ("mkdir", "remove", "rename", "replace", "rmdir", "symlink", "unlink")
+_REFUSED_EVENTS = frozenset(
+    {"os.exec", "os.fork", "os.kill", "os.killpg", "os.posix_spawn", "os.system", "os.truncate", "subprocess.Popen"}
+    | {"socket.connect", "socket.sendmsg", "socket.sendto", "sqlite3.connect"}
+)
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
+# Landlock lets a process give up rights to files. Its system calls have these numbers on every processor.
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_GET_VERSION, _RULE_PATH_BENEATH, _PR_SET_NO_NEW_PRIVS = 1, 1, 38
+_WRITE_FILE, _MAKE_AND_REMOVE, _TRUNCATE = 1 << 1, 0b111111111 << 4, 1 << 14
+_VERSION_WITH_TRUNCATE = 3
+
+
+@contextmanager
+def muted(writable: Path, all_threads: bool) -> Iterator[None]:
+    """Discards what Python code prints, warns of, or writes to files outside `writable`."""
+    thread = threading.get_ident()
+
+    def applies() -> bool:
+        return all_threads or threading.get_ident() == thread
+
+    def redirected(original: Callable[..., Any]) -> Callable[..., Any]:
+        def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            if applies() and set(mode) & set("wax+") and _is_outside(file, writable):
+                file, mode = os.devnull, mode.replace("x", "w")
+            return original(file, mode, *args, **kwargs)
+
+        return open_file
+
+    def left_out(original: Callable[..., Any]) -> Callable[..., Any]:
+        def change(path: Any, *args: Any, **kwargs: Any) -> None:
+            if not (applies() and _is_outside(path, writable)):
+                original(path, *args, **kwargs)
+
+        return change
+
+    with Patches() as patches, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for module in (builtins, io):
+            patches.replace(module, "open", redirected(module.open))
+        for name in _FILE_CHANGES:
+            patches.replace(os, name, left_out(getattr(os, name)))
+        for name in ("stdout", "stderr"):
+            patches.set(sys, name, _MutedStream(getattr(sys, name), applies))
+        yield
+
+
+class _MutedStream:
+    def __init__(self, stream: TextIO, is_muted: Callable[[], bool]) -> None:
+        self._stream, self._is_muted = stream, is_muted
+
+    def write(self, text: str) -> int:
+        return len(text) if self._is_muted() else self._stream.write(text)
+
+    def flush(self) -> None:
+        if not self._is_muted():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def confine_process(writable: Path, keep_descriptor: int) -> None:
+    """Cuts this process off from all that it shares with its parent, and from all files outside `writable`."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # If memory runs out, the system ends this process first.
+    _detach_descriptors(keep_descriptor)
+    _protect_shared_memory()
+    _forbid_native_writes(writable)
+
+    def refuse(event: str, args: tuple[Any, ...]) -> None:
+        is_write = event == "open" and args[2] & _WRITE_FLAGS and _is_outside(args[0], writable)
+        if is_write or event in _REFUSED_EVENTS:
+            raise PermissionError(f"A replay must not act outside its process ({event})")
+
+    sys.addaudithook(refuse)
+
+
+def _is_outside(file: Any, directory: Path) -> bool:
+    if isinstance(file, int) or os.fsdecode(file) == os.devnull:
+        return False
+    return not Path(os.path.abspath(os.fsdecode(file))).is_relative_to(directory)
+
+
+def _detach_descriptors(keep: int) -> None:
+    """Points every open file, pipe and socket at /dev/null. A file that is only read is opened anew instead."""
+    descriptors = [int(name) for name in os.listdir("/proc/self/fd") if int(name) != keep]
+    for descriptor in descriptors:
+        with suppress(OSError):  # The descriptor of the listing itself is closed by now.
+            is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+            is_only_read = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            path = f"/proc/self/fd/{descriptor}"
+            if is_file and is_only_read and os.access(path, os.R_OK):
+                own = os.open(path, os.O_RDONLY)  # The parent's position in the file must not move.
+                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            else:
+                own = os.open(os.devnull, os.O_RDWR)
+            os.dup2(own, descriptor)
+            os.close(own)
+
+
+def _protect_shared_memory() -> None:
+    """Makes memory that is shared with the parent or a file read-only. A write to it then ends this process."""
+    libc = ctypes.CDLL(None)
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, permissions = line.split()[:2]
+        if permissions == b"rw-s":
+            start, end = (int(address, 16) for address in span.split(b"-"))
+            libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ)
+
+
+def _forbid_native_writes(writable: Path) -> None:
+    """Covers compiled code, which opens files without asking Python. Kernels before 5.13 cannot."""
+    libc = ctypes.CDLL(None)
+    version = libc.syscall(_CREATE_RULESET, None, 0, _GET_VERSION)
+    if version < 1:
+        return
+    rights = _WRITE_FILE | _MAKE_AND_REMOVE | (_TRUNCATE if version >= _VERSION_WITH_TRUNCATE else 0)
+    with ExitStack() as stack:
+        ruleset = libc.syscall(_CREATE_RULESET, struct.pack("=Q", rights), ctypes.c_size_t(8), 0)
+        stack.callback(os.close, ruleset)
+        for path, allowed in ((writable, rights), (Path(os.devnull), rights & ~_MAKE_AND_REMOVE)):
+            stack.callback(os.close, descriptor := os.open(path, os.O_PATH))
+            libc.syscall(_ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", allowed, descriptor), 0)
+        libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        libc.syscall(_RESTRICT_SELF, ruleset, 0)

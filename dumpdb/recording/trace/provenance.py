@@ -1,0 +1,112 @@
+"""Follows the bad values at the end of a trace back to where they come from.
+
+That is enough to tell whether a trigger is an incident at all, and whether two incidents have one cause. The verdict
+that a user reads is made by `why`.
+"""
+
+import linecache
+import re
+from collections.abc import Iterable, Sequence
+from enum import Enum
+from pathlib import PurePath
+from typing import NamedTuple
+
+from dumpdb.formats.ownership import USER, ownerships_of
+from dumpdb.recording.trace.ops import Frame, Node, Output, Trace, makes_bad
+
+_LOSS = re.compile(r"loss|cross_?entropy|criterion|kl_div", re.IGNORECASE)
+_LOSS_FUNCTION = re.compile(r"^(\w+_)?(loss(_fn|_func|_function|_of)?|criterion)$", re.IGNORECASE)
+_ASSIGNS_A_LOSS = re.compile(r"\s*[\w.]*loss[\w.]*(\s*[-+]?=[^=]|\.append\()", re.IGNORECASE)
+_WRITTEN_DOWN = ("constant", "Const", "full", "full_like", "new_full", "scalar_tensor", "lift_fresh_copy")
+_READS = ("read", "ReadVariableOp")
+
+
+class Source(Enum):
+    CONSTANT = "constant"  # The program wrote the bad value down.
+    PARAMETERS = "parameters"  # An op made it from variables alone.
+    DATA = "data"  # It came in with a batch.
+    PEER = "peer"  # Another rank sent it.
+    OP = "op"
+
+
+class Provenance(NamedTuple):
+    source: Source
+    origin: str  # The op and its line, or the input.
+    is_loss: bool  # Whether the value passed through a loss function.
+
+
+def provenance_of(trace: Trace, ends: Iterable[Node]) -> Provenance | None:
+    """Returns None if none of the ops `ends` takes or makes a bad value."""
+    path = _bad_ancestors(output for node in ends for output in (*node.outputs, *(given for _, given in node.inputs)))
+    origins = [node for node in trace.nodes if node in path and makes_bad(node)]
+    if not origins:
+        return None
+    faults = [node for node in origins if not _is_written_down(node)]
+    if any(node.feeds or node.place.phase != "forward" for node in faults):
+        faults = [node for node in faults if node.op_type not in _READS or node.outputs[0].has_nan] or faults
+    origin = (faults or origins)[0]
+    return Provenance(_source_of(origin, path), _described(origin), any(map(_computes_a_loss, path)))
+
+
+def _bad_ancestors(outputs: Iterable[Output]) -> set[Node]:
+    found: set[Node] = set()
+    waiting = list(outputs)
+    while waiting:
+        output = waiting.pop()
+        if output.is_bad and output.node not in found:
+            found.add(output.node)
+            waiting += [given for _, given in output.node.inputs]
+    return found
+
+
+def _is_written_down(node: Node) -> bool:
+    """A variable that is read with an infinity holds a mask or a bound. If it was spoiled, that has its own incident."""
+    is_infinite_variable = node.op_type in _READS and not node.outputs[0].has_nan
+    is_given_mask = node.op_type == "input" and node.outputs[0].has_only_negative_infinity
+    return node.op_type in _WRITTEN_DOWN or is_infinite_variable or is_given_mask
+
+
+def _source_of(origin: Node, path: set[Node]) -> Source:
+    if _is_written_down(origin):
+        # An infinite mask that reaches a loss is a fault, such as a target on a masked logit.
+        reaches_loss = any(node.feeds and _is_loss_op(node) for node in path)
+        return Source.OP if reaches_loss else Source.CONSTANT
+    if origin.op_type == "input":
+        return Source.DATA
+    if origin.op_type == "all_reduce":
+        return Source.PEER
+    uses_data = origin.op_type in _READS or any(node.feeds for node in path)
+    return Source.OP if uses_data else Source.PARAMETERS
+
+
+def is_named_like_a_loss(name: str) -> bool:
+    return bool(_LOSS.search(name))
+
+
+def _is_loss_op(node: Node) -> bool:
+    """Whether the op, or a library function that the user's line called for it, is a loss function."""
+    frames = _from_users_line(node)[1:]
+    return any(map(is_named_like_a_loss, [node.op_type, *(function for _, _, function in frames)]))
+
+
+def _computes_a_loss(node: Node) -> bool:
+    for path, line, function in _from_users_line(node)[:1]:
+        if _LOSS_FUNCTION.search(function) or _ASSIGNS_A_LOSS.match(linecache.getline(path, line)):
+            return True
+    return _is_loss_op(node)
+
+
+def _from_users_line(node: Node) -> Sequence[Frame]:
+    """Returns an op's stack from the innermost frame of the user's own code on, or all of it if it has none."""
+    stack = node.place.stack
+    ownerships = ownerships_of({path for path, _, _ in stack})
+    return stack[max((index for index, frame in enumerate(stack) if ownerships[frame[0]] == USER), default=0) :]
+
+
+def _described(node: Node) -> str:
+    if node.op_type == "input":
+        name = node.attributes.get("input_name")
+        return f"input `{name}`" if name else "the data"
+    places = [f" at {PurePath(path).name}:{line}" for path, line, _ in _from_users_line(node)[:1]]
+    op = f"the gradient of {node.forward.op_type}" if node.forward else node.op_type
+    return op + "".join(places)

@@ -1,0 +1,8 @@
+-- Replaces the incidents of the settling recordings. An incident changes for as long as its job runs.
+
+DELETE FROM stored_recordings WHERE part_id IN (SELECT part_id FROM staged_recordings);
+DELETE FROM stored_incidents WHERE part_id IN (SELECT part_id FROM staged_recordings);
+DELETE FROM stored_samples WHERE part_id IN (SELECT part_id FROM staged_recordings);
+INSERT INTO stored_recordings BY NAME FROM staged_recordings;
+INSERT INTO stored_incidents BY NAME FROM staged_incidents;
+INSERT INTO stored_samples BY NAME FROM staged_samples;

@@ -1,0 +1,100 @@
+-- The incidents of recordings. The recorder notes facts, and only this file decides what they amount to.
+
+-- Internal: the outcome of a row of stored_incidents.
+CREATE OR REPLACE MACRO incident_outcome(facts) AS CASE
+    WHEN facts.variable IS NOT NULL OR facts.halt IS NOT NULL THEN if(facts.is_ongoing, 'spoiled', 'recovered')
+    -- A precision is 0/0 until something is predicted, so a metric counts only if it stays bad.
+    WHEN facts.trigger = 'metric' THEN if(facts.is_loss OR facts.is_ongoing, 'recovered', 'skipped')
+    WHEN facts.value IS NULL THEN 'finite'
+    WHEN facts.was_updated THEN 'recovered'
+    ELSE 'skipped'
+END;
+
+-- Internal: whether an outcome fails why --check.
+CREATE OR REPLACE MACRO is_harmful_outcome(outcome_name) AS outcome_name IN ('spoiled', 'recovered');
+
+-- Internal: the sentence on what showed first, for a row of stored_incidents.
+CREATE OR REPLACE MACRO incident_symptom(facts) AS concat(
+    CASE WHEN facts.trigger = 'error' THEN 'After ' || counted(facts.step, 'step', 'steps')
+         WHEN facts.step IS NULL THEN 'Outside any training step'
+         ELSE 'In step ' || facts.step END,
+    ' of worker ' || facts.worker,
+    CASE facts.trigger
+        WHEN 'loss' THEN ' the loss is ' || facts.value
+        WHEN 'gradient' THEN ' a gradient is ' || facts.value
+        WHEN 'metric' THEN if(facts.is_loss, ' a loss is ', ' a metric is ') || facts.value
+        WHEN 'stall' THEN ' loss scaling skips the update'
+        WHEN 'guard' THEN ' the program refuses a value'
+        WHEN 'error' THEN ' the program died of ' || rtrim(facts.error, '.')
+        ELSE coalesce(format(' `{}` turns {}', facts.variable, facts.variable_value), ' there is a ' || facts.trigger)
+    END,
+    ', from ' || facts.origin, '.'
+);
+
+-- Internal: the sentences on what came of it, for a row of stored_incidents.
+CREATE OR REPLACE MACRO incident_consequence(facts) AS concat_ws(
+    ' ',
+    if(facts.trigger IN ('weight', 'state'), NULL, 'It spoils `' || facts.variable || '`.'),
+    CASE
+        WHEN facts.trigger = 'error' THEN NULL
+        WHEN facts.halt = 'error' THEN 'The program died of ' || coalesce(rtrim(facts.error, '.'), 'it') || '.'
+        WHEN facts.halt = 'exit' THEN 'The program ended its training there.'
+        WHEN facts.halt = 'stall' THEN if(facts.is_ongoing, 'Training has stalled.', 'Training stalled for a while.')
+        WHEN facts.variable IS NOT NULL
+        THEN if(facts.is_ongoing, 'The state is still bad.', 'The program rolled back, or went on with another model.')
+        WHEN facts.trigger = 'metric'
+        THEN if(facts.is_ongoing, 'It is still bad at its last reading.', 'It was finite again later.')
+        WHEN facts.was_updated THEN 'The update was applied, and the state stayed finite.'
+        ELSE 'The update was left out.'
+    END,
+    if(facts.repeats > 0, format('It showed {} more.', counted(facts.repeats, 'time', 'times')), NULL)
+);
+
+-- Internal: the rows of incidents, with the facts that they are made from. `severity_rank` is least for the gravest.
+CREATE OR REPLACE MACRO judged_incidents() AS TABLE
+SELECT i.*, p.dump, p.part_name, r.run,
+    (row_number() OVER (PARTITION BY p.dump ORDER BY i.timestamp, i.part_id, i.number) - 1)::INTEGER AS incident,
+    incident_outcome(i) AS outcome,
+    list_position(['spoiled', 'recovered', 'skipped', 'finite'], incident_outcome(i)) AS severity_rank,
+    concat_ws(' ', incident_symptom(i), nullif(incident_consequence(i), '')) AS message
+FROM stored_incidents i JOIN stored_parts p USING (part_id)
+LEFT JOIN stored_runs r ON r.part_id = i.part_id AND r.graph_files[1] = i.ops_file;
+
+-- One row per occasion on which something went wrong in a recording. Repeats of one cause share a row.
+CREATE OR REPLACE VIEW incidents AS
+SELECT
+    i.dump,
+    i.incident,  -- The incident's number within its dump, from 0 in time order.
+    worker, step, epoch, batch, trigger,
+    outcome,  -- spoiled or recovered, which fail why --check; or skipped.
+    repeats,
+    i.run,  -- The run that was replayed for it; NULL if there is none.
+    message  -- What happened, and what came of it.
+FROM judged_incidents() i;
+
+-- Internal: for each dump, the incident that why explains: the wanted one, or else the gravest that does harm.
+-- Among equals it is the earliest, but a worker that only received the bad value comes after the one that made it.
+CREATE OR REPLACE MACRO chosen_incidents(wanted_tensor, wanted_dump, wanted_run, wanted_incident) AS TABLE
+SELECT DISTINCT ON (i.dump) i.* FROM judged_incidents() i
+WHERE wanted_tensor IS NULL AND is_asked_for(i.dump, wanted_dump) AND (wanted_run IS NULL OR i.run = wanted_run)
+    AND if(wanted_incident IS NULL, is_harmful_outcome(i.outcome), i.incident = wanted_incident)
+ORDER BY i.dump, i.severity_rank, i.is_from_peer, i.incident;
+
+-- Internal: the rows of asked_runs for why. In a recording with incidents, only the chosen one's run `is_traced`.
+CREATE OR REPLACE MACRO runs_to_explain(wanted_tensor, wanted_dump, wanted_run, wanted_incident) AS TABLE
+SELECT a.*, c.incident, c.outcome, c.halt, a.is_asked AND CASE
+        WHEN a.asked_tensor IS NOT NULL THEN true
+        WHEN wanted_incident IS NOT NULL OR c.incident IS NOT NULL THEN (a.run = c.run) IS true
+        ELSE a.run_id NOT IN (SELECT run_id FROM stored_runs SEMI JOIN stored_recordings USING (part_id))
+    END AS is_traced
+FROM asked_runs(wanted_tensor, wanted_dump, wanted_run) a
+LEFT JOIN chosen_incidents(wanted_tensor, wanted_dump, wanted_run, wanted_incident) c ON c.dump = a.dump
+QUALIFY CASE WHEN wanted_incident IS NULL OR count(c.incident) OVER () > 0 THEN true
+    ELSE error('The database has no incident ' || wanted_incident || '. The view incidents lists those that it has.') END;
+
+-- Internal: the row of why for each chosen incident, for when no run of it shows an origin.
+CREATE OR REPLACE MACRO incidents_without_origin(wanted_tensor, wanted_dump, wanted_run, wanted_incident) AS TABLE
+SELECT c.dump, if(c.trigger IN ('error', 'guard'), 'error', 'unknown') AS kind, rtrim(c.message, '.') AS cause,
+    c.not_replayed AS caveat, coalesce(c.value, c.variable_value) AS made, c.step, c.epoch, c.batch, c.worker,
+    c.variable, c.incident, c.outcome
+FROM chosen_incidents(wanted_tensor, wanted_dump, wanted_run, wanted_incident) c;

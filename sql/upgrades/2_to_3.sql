@@ -1,0 +1,43 @@
+-- Recordings have incidents. Those in format 1 have none, and are judged by their runs as before.
+ALTER TABLE stored_vitals ADD COLUMN global_step BIGINT;
+
+CREATE TABLE stored_recordings (
+    part_id INTEGER NOT NULL,
+    requested VARCHAR,
+    started BIGINT,
+    command VARCHAR[],
+    error VARCHAR
+);
+
+CREATE TABLE stored_incidents (
+    part_id INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    worker INTEGER,
+    timestamp BIGINT NOT NULL,
+    step INTEGER,
+    epoch INTEGER,
+    batch INTEGER,
+    global_step BIGINT,
+    trigger VARCHAR NOT NULL,
+    value VARCHAR,
+    is_loss BOOLEAN NOT NULL,
+    was_updated BOOLEAN NOT NULL,
+    variable VARCHAR,
+    variable_value VARCHAR,
+    halt VARCHAR,
+    error VARCHAR,
+    is_ongoing BOOLEAN NOT NULL,
+    repeats BIGINT NOT NULL,
+    origin VARCHAR,
+    is_from_peer BOOLEAN NOT NULL,
+    ops_file VARCHAR,
+    not_replayed VARCHAR
+);
+
+CREATE TABLE stored_samples (
+    part_id INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    sample INTEGER NOT NULL,
+    dataset_index BIGINT,
+    loss DOUBLE
+);
