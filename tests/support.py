@@ -1,7 +1,9 @@
 """Helpers that several test modules share."""
 
 import atexit
+import itertools
 import json
+import os
 import shutil
 import tarfile
 import tempfile
@@ -9,7 +11,9 @@ import warnings
 from functools import cache
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
+from filelock import FileLock
 
 import dumpdb
 from dumpdb.cli import cli
@@ -18,14 +22,30 @@ PROJECT = Path(__file__).resolve().parent.parent
 NEWEST = "2.22.0"
 PUBLIC_TABLES = ("dumps", "runs", "data", "nodes", "edges", "watches", "problems")
 
+# The first process makes this directory and removes it. The workers of xdist inherit its name.
+if "DUMPDB_TEST_SCRATCH" not in os.environ:
+    os.environ["DUMPDB_TEST_SCRATCH"] = tempfile.mkdtemp(prefix="dumpdb-corpus-")
+    atexit.register(shutil.rmtree, os.environ["DUMPDB_TEST_SCRATCH"], ignore_errors=True)
+SCRATCH = Path(os.environ["DUMPDB_TEST_SCRATCH"]).resolve()
+
+
+def made_once(name, make):
+    """A path in SCRATCH, which `make` fills in whichever worker asks first."""
+    path, done = SCRATCH / name, SCRATCH / f"{name}.done"
+    with FileLock(SCRATCH / f"{name}.lock"):
+        if not done.exists():
+            make(path)
+            done.touch()
+    return path
+
 
 @cache
 def unpacked(archive):
-    directory = Path(tempfile.mkdtemp(prefix="dumpdb-corpus-")).resolve()
-    atexit.register(shutil.rmtree, directory, ignore_errors=True)
-    with tarfile.open(PROJECT / "tests" / "corpus" / f"{archive}.tar.xz") as packed:
-        packed.extractall(directory, filter="data")
-    return directory
+    def unpack(directory):
+        with tarfile.open(PROJECT / "tests" / "corpus" / f"{archive}.tar.xz") as packed:
+            packed.extractall(directory, filter="data")
+
+    return made_once(archive, unpack)
 
 
 def ingest(*roots, **options):
@@ -36,12 +56,39 @@ def ingest(*roots, **options):
 
 
 @cache
+def ingested(root):
+    """A database in memory of one dump of the corpus, which tests share. Neither change it nor close it."""
+    return ingest(root)
+
+
+@cache
 def causes_database():
     """The path of a database that holds every dump of causes.tar.xz. Copy it before changing it."""
     causes = unpacked("causes")
-    path = causes / "causes.duckdb"
-    ingest([causes / name for name in json.loads((causes / "manifest.json").read_text())], database=path).close()
-    return path
+    roots = [causes / name for name in json.loads((causes / "manifest.json").read_text())]
+    return made_once("causes.duckdb", lambda path: ingest(roots, database=path).close())
+
+
+def sweep(cases, always):
+    """Parameters for a test. The cases that `always` accepts, or lists, are the sample; the others are marked slow.
+
+    A case is one value or a tuple of values.
+    """
+    cases = list(cases)
+    assert callable(always) or all(case in cases for case in always), "The sample names a case that is not there."
+    params = []
+    for case in cases:
+        values = case if isinstance(case, tuple) else (case,)
+        is_in_sample = always(*values) if callable(always) else case in always
+        params.append(pytest.param(*values, marks=() if is_in_sample else pytest.mark.slow))
+    return params
+
+
+def crossed(first, second):
+    """Parameters for every pair of two values. The sample is the fewest pairs in which each value occurs."""
+    first, second = list(first), list(second)
+    sample = [(first[at % len(first)], second[at % len(second)]) for at in range(max(len(first), len(second)))]
+    return sweep(itertools.product(first, second), sample)
 
 
 def rows(db, query, *params):

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from dumpdb.errors import InputError
-from tests.support import contents, ingest, rows
-from tests.test_kept_dumps import assert_like_clean, every_kind, original
+from tests.support import contents, crossed, ingest, rows
+from tests.test_kept_dumps import KINDS, assert_like_clean, original
 
 
 def pack(directory, to, format="tar", with_top=True):
@@ -34,10 +34,9 @@ def header(name, **fields):
     return member
 
 
-@every_kind
-@pytest.mark.parametrize(("format", "with_top"), [("tar", False), ("gztar", True), ("xztar", True), ("zip", True)])
-def test_an_archive_is_like_its_directory(kind, format, with_top, tmp_path):
-    archive = pack(original(kind), tmp_path, format, with_top)
+@pytest.mark.parametrize(("kind", "format"), crossed(KINDS, ["tar", "gztar", "xztar", "zip"]))
+def test_an_archive_is_like_its_directory(kind, format, tmp_path):
+    archive = pack(original(kind), tmp_path, format, with_top=format != "tar")
     db = ingest(archive)
     assert_like_clean(db, kind)
     assert rows(db, "SELECT dump, root FROM dumps") == [("job", str(archive))]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dumpdb
-from tests.support import ingest, rows, unpacked
+from tests.support import NEWEST, ingest, rows, sweep, unpacked
 
 CORPUS = unpacked("tfdbg")
 MANIFESTS = {
@@ -18,7 +18,19 @@ MANIFESTS = {
     for path in sorted((CORPUS / "dumps").glob("*.manifest.json"))
 }
 CASES = [(release, scenario) for release, manifest in MANIFESTS.items() for scenario in manifest]
-every_dump = pytest.mark.parametrize(("release", "scenario"), CASES)
+# Beside every dump of the newest release, these few of each older one always run.
+OLDER_SAMPLE = {
+    "0.12.1": ("nan_chain", "two_devices", "two_runs"),
+    "1.0.1": ("nan_chain", "numeric_summary", "wrapper_train"),
+    "1.1.0": ("dtypes", "nan_count"),
+    "1.2.1": ("two_devices", "while_loop"),
+    "1.3.0": ("odd_names", "placeholders"),
+    "1.15.5": ("dtypes_nonfinite", "hook_train"),
+}
+SAMPLE = [
+    (release, scenario) for release, names in (OLDER_SAMPLE | {NEWEST: MANIFESTS[NEWEST]}).items() for scenario in names
+]
+every_dump = pytest.mark.parametrize(("release", "scenario"), sweep(CASES, SAMPLE))
 SUMMARY_OPS = ("DebugNanCount", "DebugNumericSummary")
 
 pytestmark = pytest.mark.filterwarnings("ignore::dumpdb.DumpdbWarning")
@@ -219,7 +231,7 @@ def check_truth(db, truth, release):
         assert moments == pytest.approx(tuple(summary[key] for key in ("min", "max", "mean", "variance")))
 
 
-@pytest.mark.parametrize("release", MANIFESTS)
+@pytest.mark.parametrize("release", sweep(MANIFESTS, always=["0.12.1", NEWEST]))
 def test_a_tree_of_dumps_is_split_as_its_members_are(release):
     whole = ingest(CORPUS / "dumps" / release)
     query = "SELECT count(*) FROM runs WHERE path = ? OR starts_with(path, ? || '/')"

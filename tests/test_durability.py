@@ -13,7 +13,7 @@ import pytest
 
 import dumpdb
 from dumpdb.store import drafts
-from tests.support import PUBLIC_TABLES, contents, ingest, rows
+from tests.support import PUBLIC_TABLES, contents, crossed, ingest, rows
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
@@ -41,7 +41,7 @@ def tables(path):
     return contents(dumpdb.open(path), PUBLIC_TABLES, without=())
 
 
-@pytest.fixture(scope="module", params=["new", "existing", "reopened"])
+@pytest.fixture(scope="module")
 def case(request, dumps, tmp_path_factory):
     """A root, a folder with the database as it is before, the tables after, and the seconds that writing takes."""
     directory = tmp_path_factory.mktemp(request.param)
@@ -63,7 +63,9 @@ def case(request, dumps, tmp_path_factory):
     return root, before, tables(after / "db"), seconds
 
 
-@pytest.mark.parametrize("how", ["SIGKILL", "SIGINT"])
+@pytest.mark.parametrize(
+    ("case", "how"), crossed(["new", "existing", "reopened"], ["SIGKILL", "SIGINT"]), indirect=["case"], scope="module"
+)
 def test_stopped_at_any_moment(case, how, cli, tmp_path):
     root, before, expected, seconds = case
     earlier = tables(before / "db") if (before / "db").exists() else {table: [] for table in PUBLIC_TABLES}

@@ -7,7 +7,7 @@ import pytest
 
 import dumpdb
 from dumpdb.following import watcher
-from tests.support import PUBLIC_TABLES, contents, ingest, json_rows, rows, unpacked
+from tests.support import PUBLIC_TABLES, contents, ingested, json_rows, rows, unpacked
 
 
 def test_stops_at_the_first_tensor_that_passes(cli, dumps):
@@ -61,7 +61,7 @@ def test_a_half_written_file_is_picked_up_when_whole(copy_of, dumps, tmp_path):
     assert (found.run, found.tensor_name) == (3, "model/log:0")
     assert seen == [[("torn_file",)], []]
     assert contents(dumpdb.open(path), PUBLIC_TABLES[1:]) == contents(
-        ingest(dumps / "wrapper_train"), PUBLIC_TABLES[1:]
+        ingested(dumps / "wrapper_train"), PUBLIC_TABLES[1:]
     )
 
 
@@ -73,7 +73,7 @@ def test_catching_up_goes_by_batches_of_bounded_size(dumps, tmp_path, monkeypatc
     root, path, batches = dumps / "wrapper_train", tmp_path / "db.duckdb", []
     dumpdb.follow(root, database=path, idle_seconds=0, on_batch=batches.append)
     assert [batch.runs for batch in batches] == runs
-    assert contents(dumpdb.open(path), PUBLIC_TABLES[1:]) == contents(ingest(root), PUBLIC_TABLES[1:])
+    assert contents(dumpdb.open(path), PUBLIC_TABLES[1:]) == contents(ingested(root), PUBLIC_TABLES[1:])
 
 
 def test_another_process_can_query_meanwhile_and_ctrl_c_ends_it(dumps, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from dumpdb.formats.tfdbg import planning, tensors
 from dumpdb.store import writer
 from dumpdb.store.staging import Staging
-from tests.support import PUBLIC_TABLES, contents, ingest, rows
+from tests.support import PUBLIC_TABLES, contents, ingest, ingested, rows
 
 TABLES = PUBLIC_TABLES[1:]
 
@@ -32,7 +32,7 @@ def test_files_arriving_in_any_order(corpus, tmp_path, release, scenario):
             (root / file.relative_to(original)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, root / file.relative_to(original))
         db = ingest(root, database=path)
-    assert contents(db, TABLES) == contents(ingest(original), TABLES)
+    assert contents(db, TABLES) == contents(ingested(original), TABLES)
 
 
 def test_a_late_run_renumbers_those_after_it(copy_of, tmp_path):
@@ -85,7 +85,7 @@ def test_graphs_given_later_are_applied_and_kept(corpus, tmp_path):
 
 @pytest.mark.parametrize("scenario", ["wrapper_train", "two_runs", "dtypes", "shapes", "several_debug_ops"])
 def test_batches_commits_and_streaming_do_not_show(dumps, monkeypatch, scenario):
-    expected = contents(ingest(dumps / scenario), TABLES)
+    expected = contents(ingested(dumps / scenario), TABLES)
     monkeypatch.setattr(planning, "BATCH_FILES", 3)
     monkeypatch.setattr(planning, "_WALK_FILES", 2)
     monkeypatch.setattr(planning, "FEW_FILES", 1)

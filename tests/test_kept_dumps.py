@@ -34,7 +34,7 @@ def tables(db):
 
 @cache
 def clean(kind):
-    db = ingest(original(kind))
+    db = support.ingested(original(kind))
     return tables(db), last_values(db)
 
 
@@ -83,8 +83,7 @@ def test_a_root_that_is_not_utf8(tmp_path):
         ingest(root)
 
 
-@every_kind
-@pytest.mark.parametrize("depth", [1, 2, 9])
+@pytest.mark.parametrize(("kind", "depth"), support.crossed(KINDS, [1, 2, 9]))
 def test_links_at_any_depth_with_a_loop_and_an_alias(kind, depth, tmp_path):
     def mirror(source, copy, depth):
         if depth and source.is_dir():

@@ -2,6 +2,7 @@
 
 import builtins
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -87,6 +88,16 @@ def test_a_query_from_a_closed_standard_input(tmp_path):
     assert (done.returncode, "holds no query" in done.stderr) == (2, True)
 
 
+@pytest.fixture(scope="module")
+def with_a_stray_file(dumps, tmp_path_factory):
+    """A directory with the database of a dump that holds a stray file."""
+    home = tmp_path_factory.mktemp("stray")
+    root = shutil.copytree(dumps / "wrapper_train", home / "wrapper_train")
+    next(root.glob("run_*")).joinpath("stray").touch()
+    ingest(root, database=home / "dump.duckdb")
+    return home
+
+
 @pytest.mark.parametrize(
     ("command", "status"),
     [
@@ -101,14 +112,12 @@ def test_a_query_from_a_closed_standard_input(tmp_path):
         ("--help", 0),
     ],
 )
-def test_a_closed_pipe_leaves_the_status_alone(copy_of, tmp_path, command, status):
-    next((root := copy_of("wrapper_train")).glob("run_*")).joinpath("stray").touch()
-    ingest(root, database=tmp_path / "dump.duckdb")
+def test_a_closed_pipe_leaves_the_status_alone(with_a_stray_file, command, status):
     reading, writing = os.pipe()
     os.close(reading)
     with open(writing) as pipe:
         done = subprocess.run(
-            [sys.executable, "-m", "dumpdb", *command.split()], cwd=tmp_path, stdout=pipe, stderr=pipe
+            [sys.executable, "-m", "dumpdb", *command.split()], cwd=with_a_stray_file, stdout=pipe, stderr=pipe
         )
     assert done.returncode == status
 

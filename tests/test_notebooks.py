@@ -1,5 +1,6 @@
 """Answers print as in the terminal, show as HTML in a real kernel, and turn into frames."""
 
+import shutil
 import tarfile
 
 import pytest
@@ -11,12 +12,19 @@ from tests import support
 MARKUP = "<img src=x>$a$"
 
 
-@pytest.fixture
-def db(cli, tmp_path):
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    home = tmp_path_factory.mktemp("notebooks")
     for name in ("train", "rising_rate"):
         with tarfile.open(support.PROJECT / "examples" / f"{name}.tar.gz") as packed:
-            packed.extractall(tmp_path, filter="data")
-    cli("ingest", "train", "rising_rate")
+            packed.extractall(home, filter="data")
+    support.run_cli("ingest", home / "train", home / "rising_rate", "--db", home / "dump.duckdb")
+    return home / "dump.duckdb"
+
+
+@pytest.fixture
+def db(cli, database, tmp_path):
+    shutil.copy(database, tmp_path)
     return dumpdb.open()
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from dumpdb.errors import InputError, NotFoundError, TensorUnavailableError
 from dumpdb.query import loading
-from tests.support import ingest, rows
+from tests.support import crossed, ingest, rows
 from tests.test_archives import pack
-from tests.test_kept_dumps import assert_like_clean, clean, every_kind, last_values, original, tables
+from tests.test_kept_dumps import KINDS, assert_like_clean, clean, last_values, original, tables
 
 
 def overwrite_keeping_time(path, content):
@@ -18,8 +18,7 @@ def overwrite_keeping_time(path, content):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@every_kind
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("kind", "packed"), crossed(KINDS, [False, True]))
 def test_a_moved_dump(kind, packed, tmp_path):
     old = shutil.copytree(original(kind), tmp_path / "old")
     db = ingest(old, database=tmp_path / "db.duckdb")

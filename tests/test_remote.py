@@ -23,7 +23,7 @@ from dumpdb.sources import open_source, urls
 from dumpdb.sources.remote import Url
 from dumpdb.store.writer import UNFINISHED
 from tests.servers import CUT, DROP, Reply, Servers, gcs_url, s3_error
-from tests.support import PUBLIC_TABLES, contents, ingest, rows
+from tests.support import PUBLIC_TABLES, contents, ingest, ingested, rows
 
 SCENARIOS = ("wrapper_train", "odd_names")
 
@@ -94,7 +94,7 @@ def refusal(result):
 def test_same_tables_and_values_as_from_disk(server, dumps, scenario, tmp_path):
     url, database = f"s3://dumps/job 1/{scenario}", tmp_path / "remote.duckdb"
     server.requests.clear()
-    remote, local = ingest(url + "/", database=database), ingest(dumps / scenario)
+    remote, local = ingest(url + "/", database=database), ingested(dumps / scenario)
     files = sum(path.is_file() for path in (dumps / scenario).rglob("*"))
     assert files <= server.count("GET ") - server.count("list-type") <= files + 2
     assert server.count("HEAD ") <= files + 2 * local.ingested[0].runs + 5  # Arrow sends one whenever it opens a file.
@@ -213,7 +213,7 @@ def test_directory_markers_and_odd_keys(server, dumps, marker):
     for directory in ["", *(f"/{path.relative_to(root)}" for path in root.rglob("*") if path.is_dir())]:
         server.s3.put_object(Bucket="dumps", Key=prefix + directory + marker)
     remote = ingest(f"s3://dumps/{prefix}")
-    assert contents(remote) == contents(ingest(root)) and not rows(remote, "FROM problems")
+    assert contents(remote) == contents(ingested(root)) and not rows(remote, "FROM problems")
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_a_key_with_an_empty_segment_is_a_loss(server, dumps, key):
     device = f"good/{next(root.glob('_tfdbg_device_*')).name}"
     server.s3.put_object(Bucket="dumps", Key=f"{prefix}/{key.format(device=device)}", Body=b"x")
     remote = ingest(f"s3://dumps/{prefix}")
-    assert (remote.ingested[0].tensors, remote.ingested[0].losses) == (ingest(root).ingested[0].tensors, 1)
+    assert (remote.ingested[0].tensors, remote.ingested[0].losses) == (ingested(root).ingested[0].tensors, 1)
 
 
 class Flaky(NamedTuple):
@@ -320,7 +320,7 @@ def test_an_ingest_through_passing_faults_is_whole(flaky, dumps, scheme, times):
     proxy.fail(503, "any", times, containing="DebugIdentity")
     remote = ingest(url)
     assert proxy.faults_dealt() >= times * remote.ingested[0].tensors > 0
-    assert contents(remote) == contents(ingest(dumps / "simple_matmul")) and not rows(remote, "FROM problems")
+    assert contents(remote) == contents(ingested(dumps / "simple_matmul")) and not rows(remote, "FROM problems")
 
 
 @pytest.mark.parametrize(
@@ -343,7 +343,7 @@ def test_a_lasting_fault_stops_an_ingest_and_the_next_completes_it(
         assert not rows(dumpdb.open(), "FROM problems WHERE kind != ?", UNFINISHED[2])
     proxy.heal()
     assert cli("ingest", url).exit_code == 0
-    assert contents(dumpdb.open()) == contents(ingest(dumps / "simple_matmul"))
+    assert contents(dumpdb.open()) == contents(ingested(dumps / "simple_matmul"))
     assert not rows(dumpdb.open(), "FROM problems")
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import dumpdb
-from tests.support import contents, ingest, json_rows, rows, unpacked
+from tests.support import contents, ingest, json_rows, rows, sweep, unpacked
 
 pytestmark = pytest.mark.filterwarnings("ignore::dumpdb.DumpdbWarning")
 
@@ -16,7 +16,11 @@ TRAININGS = {
     "file sets": (V2 / "train_full_health", V2 / "healthy_full_health"),
     "another format": (TFDBG / "wrapper_train", V2 / "healthy_full_health"),
 }
-each_training = pytest.mark.parametrize(("failing", "healthy"), TRAININGS.values(), ids=TRAININGS)
+
+
+def each_training(*always):
+    cases = sweep(TRAININGS.values(), [TRAININGS[name] for name in always])
+    return pytest.mark.parametrize(("failing", "healthy"), cases, ids=TRAININGS)
 
 
 def train(original, root):
@@ -24,7 +28,7 @@ def train(original, root):
     return shutil.copytree(original, root)
 
 
-@each_training
+@each_training("one directory", "file sets")
 def test_the_name_means_the_new_training(cli, tmp_path, failing, healthy):
     cli("ingest", train(failing, tmp_path / "t"))
     verdict = json_rows(cli("why", "--format", "json"))[0]
@@ -171,7 +175,7 @@ def test_an_emptied_directory_is_no_new_training(tmp_path, pattern):
     assert ingest(root, database=path).why()[0].dump == "t"
 
 
-@each_training
+@each_training("run directories", "another format")
 def test_following_into_a_new_training(tmp_path, failing, healthy):
     root, path, replaced = train(healthy, tmp_path / "t"), tmp_path / "db", []
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tarfile
+from functools import cache
 
 import duckdb
 import pytest
@@ -27,8 +28,21 @@ def browser():
         yield playwright.chromium.launch(executable_path=program)
 
 
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """The file of a report. Tests that share a database share its report."""
+
+    @cache
+    def write(db, **scope):
+        db.report(file := tmp_path_factory.mktemp("page") / "report.html", **scope)
+        assert file.stat().st_size < 5_000_000
+        return file
+
+    return write
+
+
 @pytest.fixture
-def report_on(browser, tmp_path):
+def report_on(browser, written, tmp_path):
     """Writes and opens a report. The page may request nothing but itself, and log nothing."""
     file, requests, messages = tmp_path / "report.html", [], []
     page = browser.new_page(offline=True)
@@ -37,8 +51,7 @@ def report_on(browser, tmp_path):
     page.on("pageerror", lambda error: messages.append(str(error)))
 
     def open_report(db, **scope):
-        db.report(file, **scope)
-        assert file.stat().st_size < 5_000_000
+        shutil.copy(written(db, **scope), file)
         page.goto(file.as_uri())
         return page
 
@@ -56,12 +69,13 @@ def train_file(tmp_path_factory):
     return directory / "dump.duckdb"
 
 
-@pytest.fixture
-def train(train_file, tmp_path):
+@pytest.fixture(scope="module")
+def train(train_file, tmp_path_factory):
     """The example's database, after statements that give it what no small dump has."""
 
+    @cache
     def changed(*statements):
-        copy = shutil.copy(train_file, tmp_path / "changed.duckdb")
+        copy = shutil.copy(train_file, tmp_path_factory.mktemp("changed") / "changed.duckdb")
         with duckdb.connect(copy) as connection:
             connection.execute("SET VARIABLE markup = ?", [MARKUP])
             for statement in statements:
@@ -261,14 +275,14 @@ def test_a_healthy_page_says_what_was_set_aside(report_on):
     assert "as a mask does" in page.inner_text("#verdict .aside")
 
 
-def test_on_a_phone_the_failure_and_each_state_are_in_view(report_on):
+def test_on_a_phone_the_failure_and_each_state_are_in_view(report_on, keras_dump):
     db = support.ingest(support.unpacked("health") / "diverges_transformer_sgd")
     page = report_on(db)
     page.set_viewport_size({"width": 390, "height": 800})
     page.reload()
     box = page.locator("[data-line] td:last-child").first.bounding_box()
     assert 0 < box["x"] < 390 and page.evaluate("document.documentElement.scrollWidth") == 390
-    page = report_on(support.ingest(support.unpacked("verdicts") / "dumps" / "siamese_sqrt"))
+    page = report_on(keras_dump)
     state = page.locator("#tensors .tag").first.bounding_box()
     assert state["x"] + state["width"] < 380 and page.evaluate("document.documentElement.scrollWidth") == 390
 

@@ -41,6 +41,7 @@ def test_case(case, empty_database, tmp_path):
     if roots:
         ingest([unpacked(archive) / root for archive, root in roots], database=path).close()
     with duckdb.connect(path) as connection:
+        connection.execute("PRAGMA disable_checkpoint_on_shutdown")  # The file is not opened again.
         if directives and not roots:
             sketch(connection, directives)
         for block in blocks:

@@ -25,9 +25,11 @@ PROBLEMS = {
 }
 # Where the origin is not in the dump, the caveat points to it.
 CAVEATS = {"filter_op_regex": "log_prob", "nan_in_input": "features", "long_default_buffer": "circular_buffer_size"}
+# Each of these has the mode of one dump that always runs, and the program of another.
+SLOW = ("healthy_full_tensor", "dtypes_full_health", "dtypes_shape", "tf24_train_full_health", "tf28_nan_in_input")
 
 
-@pytest.fixture(scope="module", params=MANIFEST)
+@pytest.fixture(scope="module", params=support.sweep(MANIFEST, always=lambda name: name not in SLOW))
 def name(request):
     return request.param
 

@@ -92,7 +92,7 @@ def cuts(chance, count):
     return [*({suffix: shares[at] for suffix, shares in grown.items()} for at in range(count)), {}]
 
 
-@pytest.mark.parametrize(("archive", "scenario"), SCENARIOS)
+@pytest.mark.parametrize(("archive", "scenario"), support.sweep(SCENARIOS, always=SCENARIOS[1:3]))
 def test_tables_equal_a_fresh_ingests_after_each_look(tmp_path, archive, scenario):
     job = Job(tmp_path, archive, scenario)
     for shares in cuts(random.Random(scenario), 3):
@@ -116,8 +116,10 @@ def test_a_later_look_costs_what_is_new(tmp_path, work, scenario):
     assert work["built"] < first["built"]
 
 
-@pytest.mark.parametrize("suffix", GROWING)
-@pytest.mark.parametrize("change", ["shrinks", "is written over", "is replaced by a longer one"])
+CHANGES = ("shrinks", "is written over", "is replaced by a longer one")
+
+
+@pytest.mark.parametrize(("change", "suffix"), support.crossed(CHANGES, GROWING))
 def test_a_file_that_has_not_just_grown_is_read_anew(job, suffix, change):
     path = job.path(suffix)
     content, size = job.whole[path], path.stat().st_size

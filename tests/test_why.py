@@ -7,7 +7,7 @@ import pytest
 
 import dumpdb
 from dumpdb.query import session
-from tests.support import causes_database, ingest, json_rows, unpacked
+from tests.support import NEWEST, causes_database, ingest, ingested, json_rows, sweep, unpacked
 
 pytestmark = pytest.mark.filterwarnings("ignore::dumpdb.DumpdbWarning")
 
@@ -20,7 +20,11 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("release", "scenario", "truth"), CASES, ids=[f"{case[0]}-{case[1]}" for case in CASES])
+@pytest.mark.parametrize(
+    ("release", "scenario", "truth"),
+    sweep(CASES, always=lambda release, scenario, _: release == NEWEST or scenario == "nan_chain"),
+    ids=[f"{case[0]}-{case[1]}" for case in CASES],
+)
 def test_corpus(release, scenario, truth):
     root = DUMPS / release / scenario
     found = ingest(root, graphs=f"{root}.run_metadata.pb").why()
@@ -52,7 +56,7 @@ def test_a_small_question_leaves_the_optimizer_on_for_others(dumps):
 
 
 def test_a_feed(dumps):
-    assert ingest(dumps / "placeholders").why()[0].cause == "x:0 was fed in already bad"
+    assert ingested(dumps / "placeholders").why()[0].cause == "x:0 was fed in already bad"
 
 
 def test_a_feed_that_old_releases_do_not_dump():
@@ -67,7 +71,7 @@ def test_a_gradient_names_its_forward_op(dumps):
 
 
 def test_a_variable_leads_back_to_the_step_that_spoiled_it(dumps):
-    db = ingest(dumps / "wrapper_train")
+    db = ingested(dumps / "wrapper_train")
     for found in (db.why("loss:0"), db.why(run=4)):
         assert [(row.run, row.node_name) for row in found] == [(3, "model/log")]
         assert (found.path[0].run, found.path[-1].run) == (3, 4)

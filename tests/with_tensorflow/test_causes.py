@@ -10,8 +10,11 @@ from benchmarks.causes.score import dump
 from benchmarks.causes.truth import assert_explains
 from tests import support
 
+# tests/test_why_causes.py asks about a packed dump of every program. In these the order of tensors varies most.
+SAMPLE = ["fault_on_second_device", "parallel_loop", "gradient_through_loop", "loss_scaling_skips_an_update"]
 
-@pytest.mark.parametrize("name", PROGRAMS)
+
+@pytest.mark.parametrize("name", support.sweep(PROGRAMS, SAMPLE))
 def test_why_names_the_cause(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cause = dump(name)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.debug.lib import common, debug_data, debug_gradients, debug_graphs, debug_utils
 
 from dumpdb import compat
+from tests.support import sweep
 
 v1 = tf.compat.v1
 FLAGS = list(itertools.product((True, False), repeat=2))
@@ -74,7 +75,7 @@ def assert_same_tensor(ours, theirs):
         assert (ours.initialized, str(ours)) == (theirs.initialized, str(theirs))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", sweep(range(20), always=range(4)))
 def test_random_graph(seed, tmp_path):
     rng = random.Random(seed)
     with tf.Graph().as_default():
