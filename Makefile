@@ -3,28 +3,38 @@ VENV ?= .venv
 TENSORFLOW_VENV ?= .venv-tensorflow
 OLD_TENSORFLOW_VENV ?= .venv-old-tensorflow
 TORCH_VENV ?= .venv-torch
-LOWEST_PYTHON ?= python3.10
+LOWEST_PYTHON ?= $(or $(shell .ci/pythons 3.10),python3.10)
+PACKAGING_PYTHONS ?= $(shell .ci/pythons 3.10 3.11 3.12 3.13)
 LOWEST_VENV ?= .venv-lowest
 # The path of uv, to install with it and not with pip.
 UV ?=
 # As pip does. Where Python may not write bytecode, each import would compile anew.
 export UV_COMPILE_BYTECODE ?= 1
+# With SLOW=1, each test target also runs its tests that are marked `slow`.
+ifdef SLOW
+export PYTEST_ADDOPTS += -m "not packaging and not download"
+endif
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+TENSORFLOW_ALONE := $(TENSORFLOW_VENV)/.installed-tensorflow-alone
 TENSORFLOW_INSTALLED := $(TENSORFLOW_VENV)/.installed-with-tensorflow
 OLD_TENSORFLOW_INSTALLED := $(OLD_TENSORFLOW_VENV)/.installed-with-tensorflow
+TORCH_ALONE := $(TORCH_VENV)/.installed-torch-alone
 TORCH_INSTALLED := $(TORCH_VENV)/.installed-with-torch
 LOWEST_INSTALLED := $(LOWEST_VENV)/.installed-lowest
 DEMO := build/demo
 FUZZ_SECONDS ?= 60
 TENSORFLOW_JOBS ?= 2
+TENSORFLOW_PACKAGES := psutil pytest 'tensorflow-cpu==2.22.*'
+TORCH_PACKAGES := accelerate keras pytest pytest-xdist transformers
 
 pip_into = $(1)/bin/python -m pip install --quiet --disable-pip-version-check
 install_into = $(if $(UV),$(UV) pip install --quiet --python $(1)/bin/python,$(call pip_into,$(1)))
 
 .PHONY: bench demo fuzz test test-lowest test-old-tensorflow test-packaging test-tensorflow lint docs protos
-.PHONY: test-torch test-torch-downloads install install-lowest install-tensorflow install-torch
+.PHONY: test-all test-blind test-torch test-torch-downloads
+.PHONY: install install-frameworks install-lowest install-tensorflow install-torch
 
 demo: export DUMPDB_DB := $(DEMO)/dump.duckdb
 demo: $(INSTALLED)
@@ -41,6 +51,14 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -n auto --dist loadfile
 
+# One target at a time, even with -j: each editable install compiles the C modules in the checkout.
+test-all:
+	$(MAKE) -j 1 SLOW=1 test test-tensorflow test-torch test-blind test-lowest test-old-tensorflow test-packaging fuzz
+
+test-blind: $(TENSORFLOW_INSTALLED) $(TORCH_INSTALLED)
+	$(TENSORFLOW_VENV)/bin/python -m benchmarks.blind.score_recorder
+	OMP_NUM_THREADS=1 $(TORCH_VENV)/bin/python -m benchmarks.blind.score_recorder benchmarks/blind/torch_programs
+
 # The tests that lean on the libraries. The others try dumpdb's own logic on more dumps.
 # DuckDB 1.5 takes quadratic time to walk a chain, so that one of 100,000 nodes would take many minutes.
 # The newest dump of all dtypes holds three that need ml_dtypes 0.5.
@@ -52,17 +70,23 @@ test-lowest: $(LOWEST_INSTALLED)
 	    --deselect 'tests/test_analyzer.py::test_strings_and_handles_have_no_counts[dtypes-object]'
 
 test-packaging: $(INSTALLED)
-	$(BIN)/pytest -v -m packaging tests/test_packaging.py
+	PACKAGING_PYTHONS='$(PACKAGING_PYTHONS)' $(BIN)/pytest -v -m packaging tests/test_packaging.py
 
-# A process for each file, since eager execution and the kind of control flow are global to TensorFlow.
-test_each_file = printf '%s\n' $(2) | xargs -n 1 -P $(TENSORFLOW_JOBS) sh -c \
-    'report=$$($(1)/bin/python -m pytest "$$0" 2>&1); status=$$?; printf "%s\n" "$$report"; exit $$status'
+# A process for each file, or for each quoted list of files: eager execution is global to TensorFlow, and the
+# recorder's tests fork, which is safe only while the process has run no op.
+test_each_file = printf '%s\n' $(2) | xargs -L 1 -P $(TENSORFLOW_JOBS) sh -c \
+    'report=$$($(1)/bin/python -m pytest "$$0" "$$@" 2>&1); status=$$?; printf "%s\n" "$$report"; exit $$status'
 
+# These neither fork nor leave a global setting changed, so they share one import of TensorFlow.
+SHARING_FILES := $(patsubst %,tests/with_tensorflow/test_%.py,causes debugger_v2 diff differential follow protos writers)
+# The recorder's tests take longest, so they start first.
+RECORDER_FILES := $(wildcard tests/with_tensorflow/test_recorder_*.py)
+OTHER_FILES := $(filter-out $(SHARING_FILES) $(RECORDER_FILES),$(wildcard tests/with_tensorflow/test_*.py))
 test-tensorflow: $(TENSORFLOW_INSTALLED)
-	$(call test_each_file,$(TENSORFLOW_VENV),tests/with_tensorflow/test_*.py)
+	$(call test_each_file,$(TENSORFLOW_VENV),$(RECORDER_FILES) '$(SHARING_FILES)' $(OTHER_FILES))
 
 test-old-tensorflow: $(OLD_TENSORFLOW_INSTALLED)
-	PYTEST_ADDOPTS='-k "not finite_loss"' && export PYTEST_ADDOPTS && \
+	PYTEST_ADDOPTS="$$PYTEST_ADDOPTS -k 'not finite_loss'" && export PYTEST_ADDOPTS && \
 	    $(call test_each_file,$(OLD_TENSORFLOW_VENV),$(addprefix tests/with_tensorflow/test_recorder_,loops.py verdicts.py))
 
 test-torch: $(TORCH_INSTALLED)
@@ -92,6 +116,8 @@ protos: $(INSTALLED)
 	$(BIN)/python -m grpc_tools.protoc -I protos --include_imports --descriptor_set_out=protos/dumpdb.binpb protos/*.proto
 
 install: $(INSTALLED)
+# The frameworks without dumpdb. This builds nothing in the checkout, so it may overlap another install.
+install-frameworks: $(TENSORFLOW_ALONE) $(TORCH_ALONE)
 install-lowest: $(LOWEST_INSTALLED)
 install-tensorflow: $(TENSORFLOW_INSTALLED)
 install-torch: $(TORCH_INSTALLED)
@@ -103,9 +129,13 @@ $(INSTALLED): pyproject.toml
 	@touch $@
 
 # TensorFlow has an environment to itself, so that every other test shows that dumpdb works without it.
-$(TENSORFLOW_INSTALLED): pyproject.toml
+$(TENSORFLOW_ALONE): pyproject.toml
 	$(PYTHON) -m venv $(if $(wildcard $@),--clear) $(TENSORFLOW_VENV)
-	$(call install_into,$(TENSORFLOW_VENV)) --editable . psutil pytest 'tensorflow-cpu==2.22.*'
+	$(call install_into,$(TENSORFLOW_VENV)) $(TENSORFLOW_PACKAGES)
+	@touch $@
+
+$(TENSORFLOW_INSTALLED): $(TENSORFLOW_ALONE)
+	$(call install_into,$(TENSORFLOW_VENV)) --editable . $(TENSORFLOW_PACKAGES)
 	@touch $@
 
 # The oldest TensorFlow that the recorder supports, with a Keras of its time. It has no build for Python 3.13.
@@ -115,10 +145,14 @@ $(OLD_TENSORFLOW_INSTALLED): pyproject.toml
 	@touch $@
 
 # PyTorch itself always by pip: uv does not read pip's configuration, which may offer a build without CUDA.
-$(TORCH_INSTALLED): pyproject.toml
+$(TORCH_ALONE): pyproject.toml
 	$(PYTHON) -m venv $(if $(wildcard $@),--clear) $(TORCH_VENV)
 	$(call pip_into,$(TORCH_VENV)) 'torch==2.13.0'
-	$(call install_into,$(TORCH_VENV)) --editable . accelerate keras pytest pytest-xdist transformers
+	$(call install_into,$(TORCH_VENV)) $(TORCH_PACKAGES)
+	@touch $@
+
+$(TORCH_INSTALLED): $(TORCH_ALONE)
+	$(call install_into,$(TORCH_VENV)) --editable . $(TORCH_PACKAGES)
 	@touch $@
 
 # Always by uv, since pip downloads release after release of the test tools to find those that fit.
