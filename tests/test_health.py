@@ -12,10 +12,10 @@ import pytest
 
 import dumpdb
 from benchmarks.health.score import LEAD, warnings_until
-from dumpdb.recording.trace.writer import Files
-from dumpdb.recording.session.health_monitor import Lookout
-from dumpdb.recording.session.analysis_client import Finding
 from dumpdb.recording.metrics.vitals import NORMS, Probe, Vitals
+from dumpdb.recording.session.analysis_client import Finding
+from dumpdb.recording.session.health_monitor import Lookout
+from dumpdb.recording.trace.writer import Files
 from tests import support
 
 ROOTS = sorted(support.unpacked("health").iterdir())

@@ -9,9 +9,9 @@ STEPS, VARIABLES = 10_000, 200
 def write(directory: Path) -> None:
     import numpy as np
 
-    from dumpdb.recording.trace.writer import Files
     from dumpdb.recording.metrics.activation_stats import next_survey
     from dumpdb.recording.metrics.vitals import NORMS, Probe, Vitals
+    from dumpdb.recording.trace.writer import Files
 
     directory.mkdir()
     files, random, due = Files(directory, None), np.random.default_rng(0), 0

@@ -24,7 +24,7 @@ started_with: dict[str, str] = {}  # The environment, before `main` has set anyt
 @click.option(
     "--keep-going/--stop",
     default=True,
-    help="Only observe, which is the default; or stop the job once its state is spoiled, with good weights in the model.",
+    help="Only observe, which is the default; or stop a job once it is spoiled, with good weights in the model.",
 )
 @click.option(
     "--values-mb",

@@ -96,9 +96,7 @@ class StepMetrics:
     keys: tuple[MetricKey, ...]  # The same tuple from step to step saves the core a lookup.
     values: NDArray[Any]
     evaluates: bool = False  # Whether the segment is a validation or a test.
-    rejected_loss: NonFinite = (
-        NonFinite.NONE
-    )  # A training loss that the program saw was bad, and did not differentiate.
+    rejected_loss: NonFinite = NonFinite.NONE  # A training loss that the program found bad, and did not differentiate.
     stack: Sequence[Frame] = ()  # Where the program tested or differentiated its loss.
     raised_on_bad_value: bool = False  # Whether it ends the program with an error about a NaN or an infinity.
     needs_snapshot: bool = False  # The variables may have changed in a way that a replay would not repeat.

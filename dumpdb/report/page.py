@@ -34,7 +34,7 @@ def write_report(session: Session, explanation: Explanation, path: str | os.Path
     template, contents = _template(), _contents(session, explanation, scope)
     if contents["totals"].tensors:
         room = min(_MOST_TENSOR_BYTES, _MOST_BYTES - len(template.render(contents).encode()))
-        origin = explanation.origin and explanation.origin.node_name
+        origin = explanation.origin.node_name if explanation.origin else None
         contents["table"] = tables.read_tensors(session, contents["grid"], contents["focus"], origin, room)
     page = template.render(contents)
     try:

@@ -1,4 +1,4 @@
-"""Runs the recorder's hooks so that they do not trigger each other, and so that their faults never reach the program."""
+"""Runs the recorder's hooks so that they do not trigger each other, and their faults never reach the program."""
 
 import threading
 from collections.abc import Callable

@@ -11,9 +11,8 @@ from typing import Any
 from dumpdb.recording.hooks.patching import Patches
 
 _RECORDER = str(Path(__file__).parents[1])
-_REDISPATCH = (
-    "handle_torch_function"  # A function of PyTorch calls it to reach a hook, which calls that function again.
-)
+# A function of PyTorch calls it to reach a hook, which calls that function again.
+_REDISPATCH = "handle_torch_function"
 
 
 @contextmanager

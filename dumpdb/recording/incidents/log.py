@@ -124,7 +124,7 @@ class IncidentLog:
             self._write_now_and_then(episode.incident)
 
     def escalate(self, episode: Episode) -> None:
-        """Notes that an episode has become graver than its signature says, so that no later one counts as its repeat."""
+        """Notes that an episode has become graver than its signature says, so that later ones are not its repeats."""
         self.make_own_incident(episode)
         if self._latest.get(episode.signature) is episode.own:
             del self._latest[episode.signature]

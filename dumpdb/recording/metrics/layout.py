@@ -1,4 +1,4 @@
-"""Turns the numbers that an adapter reads in a step into readings: it adds shards, takes roots and removes loss scales."""
+"""Turns an adapter's numbers for a step into readings: it adds shards, takes roots and removes loss scales."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -49,7 +49,7 @@ class MetricLayout:
         return readings
 
     def stored(self, numbers: NDArray[Any], skipped: Sequence[bool]) -> NDArray[np.float32]:
-        """Returns the rows as the file of vitals holds them: without results, and with `skipped` as the last reading."""
+        """Returns the rows as the file of vitals holds them: without results, and with `skipped` last."""
         count = len(self._stored_bits)
         rows = np.empty((len(numbers), count + 1), np.float32)
         with np.errstate(all="ignore"):

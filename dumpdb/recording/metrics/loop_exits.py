@@ -43,7 +43,7 @@ def _scopes_around(path: str, line: int) -> list[ast.AST]:
 
 
 def _statements_under_tests(scope: ast.AST, line: int) -> Iterator[ast.stmt]:
-    """Yields what a test of the loss does directly. What it does only after further tests, as of a count, is left out."""
+    """Yields what a test of the loss does directly. What follows further tests, as of a count, is left out."""
     for node in ast.walk(scope):
         is_reached = isinstance(node, ast.If) and (node.end_lineno or line) >= line
         if is_reached and isinstance(node, ast.If) and _ABOUT_A_BAD_LOSS.search(ast.unparse(node.test)):

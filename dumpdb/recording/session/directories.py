@@ -33,7 +33,7 @@ def begin_recording(requested: Path, started: int, command: Sequence[str]) -> Jo
 
 
 def have_peers_ended(directory: Path, wait: bool) -> bool:
-    """Whether all workers have ended their recordings. A launcher kills the rest once one has failed, so it may wait."""
+    """Whether all workers have ended their recordings. It may wait, since a launcher kills all once one fails."""
     deadline = time.monotonic() + (_PEER_SECONDS if wait else 0)
     while worker_number() is not None and any(map(is_being_written, directory.glob("rec-*-w*.journal.arrows"))):
         if time.monotonic() >= deadline:

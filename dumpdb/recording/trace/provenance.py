@@ -60,7 +60,7 @@ def _bad_ancestors(outputs: Iterable[Output]) -> set[Node]:
 
 
 def _is_written_down(node: Node) -> bool:
-    """A variable that is read with an infinity holds a mask or a bound. If it was spoiled, that has its own incident."""
+    """A variable that is read with an infinity holds a mask or a bound. A spoiled one has its own incident."""
     is_infinite_variable = node.op_type in _READS and not node.outputs[0].has_nan
     is_given_mask = node.op_type == "input" and node.outputs[0].has_only_negative_infinity
     return node.op_type in _WRITTEN_DOWN or is_infinite_variable or is_given_mask

@@ -105,9 +105,8 @@ class Steps:
         self._segment.size += len(keys) * _INPUT_BYTES
         if added and plan.tapped and plan.tapped.metric_keys:
             if plan.updated and not (plan.unwritten or self._trains or self._has_tape or self._results):
-                self._hand_over(
-                    self._metrics_of(plan.tapped.metric_keys, added[-1]), trains=True
-                )  # A whole step, the usual case.
+                # A whole step, the usual case.
+                self._hand_over(self._metrics_of(plan.tapped.metric_keys, added[-1]), trains=True)
                 return
             self.metrics.add_vector(plan.tapped.metric_keys, added[-1])
         self._trains |= plan.trains

@@ -49,9 +49,8 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
 
     def attach(self) -> None:
         # torch.compile looks at every Python frame that runs within a compiled call, and must pass over these.
-        for function in (HookGuard.run, Hooks.run, Hooks._hears, Hooks._enter, Hooks._leave, Hooks._open_module):
-            private.never_compiled(function, with_callees=True)
-        for function in (takes_fast_path, hide_frame, signals.deliver, kinds.learn, private.is_on_top):
+        methods = HookGuard.run, Hooks.run, Hooks._hears, Hooks._enter, Hooks._leave, Hooks._open_module
+        for function in (*methods, takes_fast_path, hide_frame, signals.deliver, kinds.learn, private.is_on_top):
             private.never_compiled(function, with_callees=True)
         for owner, name, style in [
             (Module, "__call__", Style.MODULE),

@@ -1,4 +1,4 @@
-"""Runs the entries of a segment again. Meanwhile the program's variables hold copies, so that every reference finds them."""
+"""Runs the entries of a segment again. Meanwhile the program's variables hold copies of their values."""
 
 import sys
 from collections.abc import Iterator

@@ -84,7 +84,7 @@ class Results:
             self._calls = set()
 
     def follow(self, arguments: Any, result: Any) -> None:
-        """What is computed from a bad step, such as a running loss, may be read much later. That step has told of it."""
+        """What is computed from a bad step, such as a running loss, may be read much later. It is no news."""
         if self._explained is not None and any(map(self._explained.get, leaves(arguments))):
             self._explain(leaves(result))
 
@@ -115,7 +115,7 @@ class Results:
             self._suspects.append(_Suspect(slot, tensor.item(), None, stack_of(sys._getframe())))
 
     def _may_be_rejected(self, slot: Slot) -> bool:
-        """Whether a scalar comes from a training pass that is yet to be differentiated. Validation may have a graph too."""
+        """Whether a scalar comes from a training pass that is yet to be differentiated, and not from validation."""
         if self._has_differentiated or not slot.uses_data:
             return False
         if not any(each.requires_grad for each in needed_by(self._builder.segment.entries, [slot])[1]):

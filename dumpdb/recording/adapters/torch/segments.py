@@ -36,9 +36,7 @@ class SegmentHistory:
         self.copies: WeakIdDict[tuple[int, Tensor]] = WeakIdDict()
         self.origins: WeakIdDict[Origin] = WeakIdDict()
         self.uses_data: WeakIdDict[bool] = WeakIdDict()  # For scalars and gradients that outlast their slots.
-        self.set_up = SegmentBuilder(
-            self
-        )  # Of what the program did before it began to train, all that made a bad value.
+        self.set_up = SegmentBuilder(self)  # The ops that made a bad value before training began.
 
     def has(self, tensor: Tensor) -> bool:
         return self.set_up.has(tensor) or any(builder.made(tensor) for builder in self.builders)
@@ -87,7 +85,7 @@ class SegmentBuilder:
         self.segment.size += _ENTRY_BYTES
 
     def add_call(self, call: Call, outputs: Iterable[Tensor | None], is_container: bool = False) -> None:
-        """None stands for an output that is a variable. A container, such as new zeros, may be filled through a view."""
+        """None stands for an output that is a variable. A container, such as new zeros, is filled later."""
         self.add(call)
         if call.conditions.randomness:
             self.segment.size += call.conditions.randomness.of_host.nbytes + _SETTING_BYTES * len(call.settings)

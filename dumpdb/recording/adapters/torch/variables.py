@@ -35,9 +35,10 @@ class Variables(WeakIdDict[Variable]):
         self._trainable: list[Variable] = []
 
     def key_of(self, tensor: Tensor, name: str, is_optimizer_state: bool = False) -> str:
-        """Returns a tensor's key: its name, with `#2` for the second of that name. A new one's value is its intended one.
+        """Returns a tensor's key: its name, with `#2` for the second of that name.
 
-        An optimizer's state is first seen after an update, which may already have spoiled it.
+        The value that a new tensor has counts as intended. That does not hold for an optimizer's state, which is first
+        seen after an update.
         """
         if key := self._keys.get(tensor):
             return key
@@ -67,7 +68,7 @@ class Variables(WeakIdDict[Variable]):
         return variable
 
     def rename(self) -> None:
-        """Gives variables the names that they have in their models. One may have been met before its model was whole."""
+        """Gives variables the names that they have in their models. One may have been met on its own first."""
         for tensor, variable in self.items():
             variable.name, variable.layer = self._models.known_naming_of(tensor) or (variable.name, variable.layer)
 
