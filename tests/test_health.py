@@ -12,10 +12,12 @@ import pytest
 
 import dumpdb
 from benchmarks.health.score import LEAD, warnings_until
-from dumpdb.recording.metrics.vitals import NORMS, Probe, Vitals
+from dumpdb.recording.adapter import NORMS, MetricKey, Segment, StepMetrics
+from dumpdb.recording.metrics.vitals import Vitals
 from dumpdb.recording.session.analysis_client import Finding
-from dumpdb.recording.session.health_monitor import Lookout
-from dumpdb.recording.trace.writer import Files
+from dumpdb.recording.session.health_monitor import HealthMonitor
+from dumpdb.recording.trace.journal import Journal
+from dumpdb.recording.trace.writer import RecordingWriter
 from tests import support
 
 ROOTS = sorted(support.unpacked("health").iterdir())
@@ -86,12 +88,12 @@ def test_each_ailment_is_named(findings, name, severity, step, subject, said):
 
 def vitals_of(directory, losses, change=lambda step: 0.01, optimizer=lambda step: 0):
     """A recording of one variable, for courses that no short program follows."""
-    vitals = Vitals(files := Files(directory, None))
+    vitals = Vitals(writer := RecordingWriter(Journal.begin(directory, None)))
     for step, loss in enumerate(losses):
-        rate = Probe("sgd", "learning_rate", variable=optimizer(step))
-        probes = (Probe("loss", "loss"), rate, *(Probe("w", norm, variable="w") for norm in NORMS))
-        vitals.take(probes, np.array([loss, 0.1, 50, 0.5, change(step) ** 2 / 2]), True, None, None)
-    files.end(len(losses))
+        rate = MetricKey("sgd", "learning_rate", variable=f"optimizer {optimizer(step)}")
+        keys = (MetricKey("loss", "loss"), rate, *(MetricKey("w", norm, variable="w") for norm in NORMS))
+        vitals.add(Segment(trains=True), StepMetrics(keys, np.array([loss, 0.1, 100, 1, change(step) ** 2])))
+    writer.end(len(losses), None)
     return [row.rule for row in support.ingest(directory).health().warnings]
 
 
@@ -265,7 +267,7 @@ def test_trend_says_what_there_is(rising_rate, cli, arguments, said):
     assert result.exit_code == 2 and said in result.stderr
 
 
-def test_the_lookout_asks_seldom_unless_a_level_surges_and_tells_once(monkeypatch, capsys):
+def test_the_monitor_asks_seldom_unless_a_level_surges_and_tells_once(monkeypatch, capsys):
     clock, asked = [0.0], []
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
     monkeypatch.setattr("threading.Thread.start", lambda thread: thread.run())
@@ -275,9 +277,9 @@ def test_the_lookout_asks_seldom_unless_a_level_surges_and_tells_once(monkeypatc
         clock[0] += 1
         return [Finding("warning", "divergence", 7, "It grows."), Finding("note", "dead_units", 3, "Some died.")]
 
-    lookout = Lookout(ask)
+    monitor = HealthMonitor(ask)
     for tick in range(1, 1000):
         clock[0] += 2
-        lookout.see(10 * tick, {"loss": 1 if clock[0] < 1000 else 10})
+        monitor.update(10 * tick, {"loss": 1 if clock[0] < 1000 else 10})
     assert len(asked) < 20 and any(1000 <= at <= 1003 for at in asked)
     assert capsys.readouterr().err.split() == ["dumpdb:", "Warning:", "It", "grows."]

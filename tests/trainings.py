@@ -7,7 +7,7 @@ import multiprocessing
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import dumpdb
@@ -34,23 +34,30 @@ class Outcome:
     directory: Path | None = None
     is_harmed: bool = False
 
-    def ask(self, question):
-        """DuckDB's threads must not exist in the process that forks."""
-        return in_child(_ask, question, self.directory)
+    @cached_property
+    def database(self):
+        """The recording is ingested once, and in a child: DuckDB's threads must not exist in a process that forks."""
+        path = self.directory.with_name(f"{self.directory.name}.duckdb")
+        in_child(lambda: dumpdb.ingest(self.directory, database=path).close())
+        return path
 
     def rows(self, sql):
-        return self.ask(sql)
+        return in_child(lambda path: dumpdb.open(path).sql(sql).fetchall(), self.database)
+
+    @cached_property
+    def verdict(self):
+        return self.why()
+
+    def why(self, **options):
+        return in_child(_verdict, self.database, options)
 
     @property
-    def verdict(self):
-        return self.ask(None)
+    def incidents(self):
+        return self.rows("SELECT step, trigger, outcome FROM incidents ORDER BY incident")
 
 
-def _ask(sql, directory):
-    db = dumpdb.ingest(directory)
-    if sql:
-        return db.sql(sql).fetchall()
-    found = db.why()
+def _verdict(database, options):
+    found = dumpdb.open(database).why(**options)
     first = {name: getattr(found[0], name) for name in found.columns} if found else {}
     return {"kind": None, **first, "story": found.story, "passes": found.passes_check}
 

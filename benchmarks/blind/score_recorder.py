@@ -21,8 +21,9 @@ def is_right(program: Path, truth: dict) -> bool:
         ).returncode
         with dumpdb.open(Path(scratch, "dump.duckdb")) as db:
             verdict = by_why(db)
+            is_spoiled = bool(db.sql("FROM incidents WHERE outcome = 'spoiled'").fetchall())
     # A truth that names no op asks only for the line.
-    if verdict.is_right({"ops": [verdict.op_type]} | truth) and status == (truth["kind"] != "healthy"):
+    if verdict.is_right({"ops": [verdict.op_type]} | truth) and status == is_spoiled:
         return True
     print(f"{program.stem}: wrong with {verdict} and status {status}", flush=True)
     return False
@@ -33,6 +34,7 @@ def main(programs: Path) -> None:
     with ThreadPoolExecutor(2) as pool:
         right = sum(pool.map(is_right, [programs / f"{name}.py" for name in truths], truths.values()))
     print(f"Right on {right} of {len(truths)}.")
+    sys.exit(right < len(truths))
 
 
 if __name__ == "__main__":

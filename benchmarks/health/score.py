@@ -26,7 +26,7 @@ EARLIER_STEPS = sorted({int(4 * 1.3**power) for power in range(40)})
 def record(program: Path, name: str, root: Path) -> None:
     if not root.exists():
         with tempfile.TemporaryDirectory() as scratch:
-            command = ["dumpdb", "run", "--db", f"{scratch}/db", "--out", root, program, name]
+            command = ["dumpdb", "run", "--stop", "--db", f"{scratch}/db", "--out", root, program, name]
             subprocess.run([sys.executable, "-m", *command], capture_output=True)
 
 

@@ -111,6 +111,8 @@ class Recorder:
         report = self._vitals.add(segment, metrics)
         if self._vitals.steps > self._next_survey:
             self._next_survey = next_survey(self._next_survey)
+        if self._buffer.is_over_budget:
+            self._listener.on_warning(_NO_SNAPSHOTS.format(self._settings.memory_mb))
         self._buffer.add(segment)
         if trace:
             self._investigator.record_chosen_step(segment, trace)
@@ -186,8 +188,6 @@ class Recorder:
             self.state = next_state
 
     def _take_snapshot(self) -> None:
-        if self._buffer.is_over_budget:
-            self._listener.on_warning(_NO_SNAPSHOTS.format(self._settings.memory_mb))
         started = time.perf_counter()
         snapshot = self.adapter.snapshot()
         self._buffer.rotate(snapshot, time.perf_counter() - started)

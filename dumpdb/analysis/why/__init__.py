@@ -36,13 +36,14 @@ def why(
     )
     verdicts = _ask(session, "verdicts('asked') ORDER BY rank", question) if may_be_harmed else []
     without_origin = session.rows(f"FROM incidents_without_origin({question.arguments})") if incidents else []
-    explained = {(row.dump, row.run) for row in incidents}
     found = []
     for dump in _dumps(session, scope):
         origins, within = [row for row in verdicts if row.dump == dump], Scope(dump, scope.run)
         harm_began = _first_harmful_run(session, origins[0]) if origins else math.inf
         harmless = [row for row in bad if row.dump == dump and row.run < harm_began and not tensor]
-        harmless = [row for row in harmless if (dump, row.run) not in explained]
+        own_incidents = [row for row in incidents if row.dump == dump]
+        if own_incidents:  # Their lines tell of the bad tensors in their runs, which are most of a recording's.
+            harmless = [row for row in harmless if origins and row.run not in {each.run for each in own_incidents}]
         set_aside = sum(row["count"] for row in harmless)
         if origins:
             explanation = _harmed(session, origins, tensor, within)
@@ -57,7 +58,7 @@ def why(
             explanation.gaps = _gaps(session, tensor, within)
         explanation.set_aside, explanation.reasons = set_aside, wording.reasons(harmless)
         if not tensor:
-            explanation.incident_lines = wording.incident_lines([row for row in incidents if row.dump == dump])
+            explanation.incident_lines = wording.incident_lines(own_incidents)
         is_about_health = explanation[0].kind == "divergence" if explanation else not tensor and scope.run is None
         if cites_health and is_about_health and _has_a_course(session, dump):
             explanation.warnings = health(session, dump, counts_units=False).warnings

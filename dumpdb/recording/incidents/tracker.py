@@ -114,7 +114,8 @@ class IncidentTracker:
         spoiled = {key: value for key, value in bad.items() if value is NonFinite.NAN or key in report.variables}
         episode: Episode | None
         if spoiled:
-            episode = self._begin_spoil(signature, bad, report.segment)
+            in_order_of_update = {key: bad[key] for key in updates if key in bad} | bad
+            episode = self._begin_spoil(signature, in_order_of_update, report.segment)
             self._active_spoil = episode
             return episode
         if trigger.kind == "weight":  # The square of a norm can overflow while the weights are finite.

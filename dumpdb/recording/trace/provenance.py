@@ -6,7 +6,7 @@ that a user reads is made by `why`.
 
 import linecache
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from pathlib import PurePath
 from typing import NamedTuple
@@ -37,8 +37,10 @@ class Provenance(NamedTuple):
 
 def provenance_of(trace: Trace, ends: Iterable[Node]) -> Provenance | None:
     """Returns None if none of the ops `ends` takes or makes a bad value."""
-    path = _bad_ancestors(output for node in ends for output in (*node.outputs, *(given for _, given in node.inputs)))
-    origins = [node for node in trace.nodes if node in path and makes_bad(node)]
+    writes = _writes_before_reads(trace)
+    outputs = (output for node in ends for output in (*node.outputs, *(given for _, given in node.inputs)))
+    path = _bad_ancestors(outputs, writes)
+    origins = [node for node in trace.nodes if node in path and makes_bad(node) and node not in writes]
     if not origins:
         return None
     faults = [node for node in origins if not _is_written_down(node)]
@@ -48,14 +50,26 @@ def provenance_of(trace: Trace, ends: Iterable[Node]) -> Provenance | None:
     return Provenance(_source_of(origin, path), _described(origin), any(map(_computes_a_loss, path)))
 
 
-def _bad_ancestors(outputs: Iterable[Output]) -> set[Node]:
+def _writes_before_reads(trace: Trace) -> dict[Node, list[Output]]:
+    """Maps each read of a variable to the bad values that were last written to it, if any. No edge joins the two."""
+    written: dict[Output, list[Output]] = {}
+    found = {}
+    for node in trace.nodes:
+        if node.writes and (bad := [each for each in (*node.outputs, *dict(node.inputs).values()) if each.is_bad]):
+            written[node.inputs[0][1]] = bad
+        elif node.op_type in _READS and node.inputs and node.inputs[0][1] in written:
+            found[node] = written[node.inputs[0][1]]
+    return found
+
+
+def _bad_ancestors(outputs: Iterable[Output], writes: Mapping[Node, list[Output]]) -> set[Node]:
     found: set[Node] = set()
     waiting = list(outputs)
     while waiting:
         output = waiting.pop()
         if output.is_bad and output.node not in found:
             found.add(output.node)
-            waiting += [given for _, given in output.node.inputs]
+            waiting += [*(given for _, given in output.node.inputs), *writes.get(output.node, ())]
     return found
 
 

@@ -115,6 +115,12 @@ class Calls:
     def on_new_optimizer(self, *_: Any, **__: Any) -> None:
         self._steps.before_new_optimizer()
 
+    def before_conversion(self, module: Module, *_: Any, **__: Any) -> None:
+        self._capture.before_conversion(module)
+
+    def after_conversion(self, module: Module, *_: Any, **__: Any) -> None:
+        self._capture.after_conversion(module)
+
     def on_update_by_closure(self, optimizer: Optimizer) -> None:
         """The closure computes the gradients, so the optimizer's ops are taken one by one."""
         self._steps.before_call()

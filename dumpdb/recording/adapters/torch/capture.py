@@ -119,6 +119,17 @@ class Capture:
         if call.conditions.has_grad and call.settings and any(slot and slot.requires_grad for slot in call.outputs):
             self._steps.results.on_forward(call.stack, call.settings[0].attributes.get("training", True))
 
+    def before_conversion(self, module: Module) -> None:
+        """`module.half()` and its like replace each buffer. As a variable, the old one has its cast in the segment."""
+        for name, tensor in module._buffers.items() if self.has_begun else ():
+            if tensor is not None and self._state.key_in(module, name) and not self._steps.builder.has(tensor):
+                self._variables.meet(tensor)
+
+    def after_conversion(self, module: Module) -> None:
+        for name, tensor in module._buffers.items():
+            if tensor is not None and (slot := self._steps.builder.made(tensor)):
+                self._on_new_buffer(module, name, tensor, slot)
+
     def fail(self, call: Call, arguments: Arguments) -> None:
         call.has_raised = True
         self._steps.has_graph |= call.conditions.has_grad

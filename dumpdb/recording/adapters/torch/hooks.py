@@ -67,6 +67,7 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
         self.patches.replace(torch, "compile", self._compiler(torch.compile))
         self.patches.wrap(Optimizer, "__init__", before=self._calls.on_new_optimizer)
         self.patches.wrap(Optimizer, "__init__", before=self._open_module, in_any_thread=True)
+        self.patches.wrap(Module, "_apply", self._calls.before_conversion, self._calls.after_conversion)
         self.patches.wrap(torch.amp.GradScaler, "scale", after=self._calls.on_scaled_loss)
         self.patches.wrap(torch.amp.GradScaler, "step", after=self._calls.on_scaled_update)
         private.never_compiled(torch.amp.GradScaler.step)  # All wrappers share its code.

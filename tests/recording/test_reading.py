@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dumpdb
-from dumpdb.recording.metrics.nan_errors import is_from_a_guard
+from dumpdb.recording.metrics.nan_errors import is_about_a_bad_value
 from tests import support
 
 
@@ -178,4 +178,4 @@ def test_a_directory_with_files_is_left_alone(tmp_path):
     ],
 )
 def test_only_an_error_about_a_bad_value_is_a_guard(error, is_guard):
-    assert is_from_a_guard(error) == is_guard
+    assert is_about_a_bad_value(error) == is_guard

@@ -1,0 +1,175 @@
+"""A framework of one weight, in NumPy, with an adapter. It lets the recorder's core be tested by itself."""
+
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dumpdb.recording.adapter import NORMS, RESULT, Isolation, MetricKey, NonFinite, Segment, StepMetrics
+from dumpdb.recording.errors import Stopped
+from dumpdb.recording.recorder import Recorder
+from dumpdb.recording.replay.snapshots import HostSnapshots, VariableToCopy
+from dumpdb.recording.settings import Settings
+from dumpdb.recording.trace.journal import Journal
+from dumpdb.recording.trace.ops import OpContext
+from dumpdb.recording.trace.writer import RecordingWriter
+from tests import support
+
+WEIGHT = "weight"
+_KEYS = (MetricKey("loss", "loss"), *(MetricKey(WEIGHT, norm, variable=WEIGHT) for norm in NORMS))
+_OPS = {"sqrt": np.sqrt, "log1p": np.log1p}
+
+
+class Step(NamedTuple):
+    """The loss is op(x) * weight. `update` is "apply", "skip", or "ignore" for one that does not use the gradient."""
+
+    x: float
+    op: str = "sqrt"
+    update: str = "apply"
+
+
+class Reading(NamedTuple):
+    """The program reads sqrt(x) as a metric."""
+
+    x: float
+
+
+@np.errstate(all="ignore")
+def run(entry, weight, trace=None):
+    """Returns the loss or the metric, the gradient and the new weight."""
+    x, op = np.array([entry.x]), getattr(entry, "op", "sqrt")
+    gradient = _OPS[op](x)
+    if trace:
+        line = OpContext(stack=[(__file__, run.__wrapped__.__code__.co_firstlineno, "run")])
+        made = trace.add(op, op, [(trace.take_in(x, "x"), x)], [gradient], line).outputs[0]
+    if isinstance(entry, Reading):
+        if trace:
+            trace.mark_result(made, "metric")
+        return gradient[0], None, weight
+    new = {"apply": weight - 0.01 * gradient, "skip": weight, "ignore": weight * 0.99}[entry.update]
+    if trace:
+        trace.end_in("loss", trace.add("mul", "mul", [(made, gradient)], [gradient * weight], line).outputs[0])
+        if entry.update == "apply":
+            update = OpContext(phase="update")
+            value = trace.add("sub", "sub", [(made, gradient)], [new], update).outputs[0]
+            inputs = [(trace.holder(WEIGHT, WEIGHT), None), (value, new)]
+            trace.add("write", "write", inputs, place=update).writes = True
+    return (gradient * weight)[0], gradient[0], new
+
+
+class FakeReplayer:
+    def __init__(self, snapshot):
+        self._state = snapshot
+
+    def run(self, segment, trace=None):
+        self._state = self._state.updated({WEIGHT: run(segment.entries[0], self._state.arrays[WEIGHT], trace)[2]})
+
+    def snapshot(self):
+        return self._state
+
+
+class FakeAdapter:
+    host_device = "cpu"
+
+    def __init__(self, sink, isolation):
+        self.weight, self.replays, self.on_replay = np.ones(1), 0, lambda: None
+        self._sink, self._isolation, self._snapshots = sink, isolation, HostSnapshots(sink.memory_limit)
+
+    def do(self, entry):
+        before = self.weight
+        value, gradient, self.weight = run(entry, before)
+        if isinstance(entry, Reading):
+            metrics = StepMetrics((MetricKey("metric", RESULT),), np.array([value]), evaluates=True)
+        else:
+            change = 0 if self.weight is before else self.weight[0] - before[0]
+            metrics = StepMetrics(_KEYS, np.array([value, before[0] ** 2, gradient**2, change**2]))
+        self._sink.on_segment(Segment([entry], trains=isinstance(entry, Step)), metrics)
+
+    def end(self, error):
+        pass
+
+    def check_state(self):
+        return {WEIGHT: NonFinite.of_array(self.weight)}
+
+    def name_of(self, key):
+        return key
+
+    def snapshot(self):
+        return self._snapshots.take([VariableToCopy(WEIGHT, self.weight.nbytes, self.weight.copy)])
+
+    def restore(self, snapshot):
+        self.weight = snapshot.arrays[WEIGHT]
+
+    def save_weights(self, snapshot, stem):
+        np.save(stem, snapshot.arrays[WEIGHT])
+        return ["Load them with NumPy."]
+
+    def isolation(self):
+        return self._isolation
+
+    def before_fork(self):
+        return lambda: None
+
+    def replayer(self, snapshot):
+        self.on_replay()
+        return FakeReplayer(snapshot)
+
+    def fallback_advice(self, step):
+        return "Look for yourself."
+
+    def trace_input_pipeline(self, trace, program_has_ended):
+        return False
+
+    def shared_store(self):
+        return None
+
+
+class Job:
+    """A recorded job. It is also the recorder's listener, and asks SQL for an outcome only if it may be stopped."""
+
+    def __init__(self, directory, isolation=Isolation.NOT_NEEDED, detectors=None, **settings):
+        directory.mkdir(exist_ok=True)
+        self.directory, self.told, self.warnings, self.was_stopped = directory, [], [], False
+        self._journal, self._settings = Journal.begin(directory, None), Settings(**settings)
+        self._writer = RecordingWriter(self._journal)
+        options = {"detectors": detectors} if detectors else {}
+        self.recorder = Recorder(
+            lambda sink: FakeAdapter(sink, isolation), self._writer, self._settings, self, **options
+        )
+        self.adapter = self.recorder.adapter
+
+    def do(self, *entries):
+        """A number stands for a plain step."""
+        self.was_stopped = True
+        with suppress(Stopped):
+            for entry in entries:
+                self.adapter.do(entry if isinstance(entry, tuple) else Step(entry))
+            self.was_stopped = False
+        return self
+
+    def end(self, error=None):
+        self.recorder.end(error, program_has_ended=True)
+        self._writer.end(self.recorder.steps, None)
+        self._journal.close()
+        return self
+
+    @cached_property
+    def db(self):
+        return support.ingest(self.directory)
+
+    def incidents(self, columns="step, trigger, outcome, repeats"):
+        return support.rows(self.db, f"SELECT {columns} FROM incidents ORDER BY incident")
+
+    def on_incident(self, recording, incident, advice):
+        self.told.append(incident.step)
+        if self._settings.keep_going:
+            return None
+        query = f"SELECT outcome FROM judged_incidents() WHERE number = {incident.number}"
+        return support.rows(support.ingest(self.directory), query)[0][0]
+
+    def on_warning(self, message):
+        self.warnings.append(message)
+
+    def on_fault(self, error):
+        raise error
