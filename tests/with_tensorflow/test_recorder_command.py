@@ -51,7 +51,7 @@ def ended(process):
 
 
 def test_a_healthy_job_passes_the_check_and_takes_the_place_of_the_failed_one(start, tmp_path):
-    status, out, err = ended(start(FAILS, *RUN, "train.py"))
+    status, out, err = ended(start(FAILS, *RUN, "--stop", "train.py"))
     assert (status, len(out.split())) == (1, 2)
     assert "dumpdb: Step 2: Sqrt of an input whose minimum is -1" in err and "Traceback" not in err
     first = {each: each.read_bytes() for each in (tmp_path / "dumps/train").iterdir()}
@@ -65,9 +65,7 @@ def test_a_healthy_job_passes_the_check_and_takes_the_place_of_the_failed_one(st
 
 
 def test_a_job_that_keeps_going_ends_with_status_1_and_its_files_whole(start, tmp_path):
-    status, out, _ = ended(
-        start(FAILS + "log = open('log', 'w')\nlog.write('unclosed')\n", *RUN, "--keep-going", "train.py")
-    )
+    status, out, _ = ended(start(FAILS + "log = open('log', 'w')\nlog.write('unclosed')\n", *RUN, "train.py"))
     assert (status, len(out.split()), (tmp_path / "log").read_text()) == (1, 4, "unclosed")
 
 
@@ -115,7 +113,7 @@ def test_variables_beyond_the_memory_budget_give_one_warning(start):
     )
     status, out, err = ended(start(text, *RUN, "--memory-mb", "5", "train.py"))
     assert (status, len(out.split())) == (0, 5)
-    assert err.count("dumpdb:") == 1 and "Allow more with --memory-mb" in err
+    assert err.count("dumpdb: Warning") == 1 and "Allow more with --memory-mb" in err
 
 
 def test_the_readme_shows_what_its_example_says(start):

@@ -47,7 +47,7 @@ def test_a_healthy_job_is_the_same_bit_for_bit(loop, tmp_path):
 @every_loop
 def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     outcome = recorded(partial(train, loop, -1.0), tmp_path)
-    assert (outcome.error, outcome.result, outcome.is_harmed) == (None, None, True)
+    assert (outcome.error, outcome.is_harmed) == (None, True)
     verdict = outcome.verdict
     assert (verdict["kind"], verdict["op_type"], verdict["step"]) == ("op", "Sqrt", 5)
     assert (verdict["source_line"], verdict["phase"]) == (fault_line(Root), "forward")

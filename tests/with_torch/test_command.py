@@ -44,10 +44,19 @@ def test_two_healthy_workers_end_with_the_same_weights_as_unwatched(python, tmp_
     assert why(tmp_path).passes_check
 
 
-@pytest.mark.parametrize("fault", ["weights", "loss"])
-def test_the_verdict_names_the_worker_at_fault_and_all_stop(python, tmp_path, fault):
+@pytest.mark.parametrize(("fault", "status"), [("weights", 1), ("loss", 0)])
+def test_the_verdict_names_the_worker_at_fault(python, tmp_path, fault, status):
     program = PROGRAMS / "two_workers.py"
-    done = python(*TORCHRUN, *RUN, program, fault, status=1)
+    done = python(*TORCHRUN, *RUN, program, fault, status=status)
+    found = why(tmp_path)
+    assert (found[0].worker, found[0].step, found[0].source_line) == (1, 3, line_with(fault, program))
+    assert "dumpdb: Worker 1 (step 3)" in done.stderr
+    assert len(done.stdout.replace("\n", "")) == 2 * 64
+
+
+def test_all_workers_stop_together(python, tmp_path):
+    program, fault = PROGRAMS / "two_workers.py", "weights"
+    done = python(*TORCHRUN, *RUN, "--stop", program, fault, status=1)
     found = why(tmp_path)
     assert (found[0].worker, found[0].step, found[0].source_line) == (1, 3, line_with(fault, program))
     assert "dumpdb: Worker 1 (step 3)" in done.stderr
@@ -58,7 +67,7 @@ def test_the_verdict_names_the_worker_at_fault_and_all_stop(python, tmp_path, fa
 
 def test_a_script_that_only_evaluates_is_explained_at_its_exit(python, tmp_path):
     (tmp_path / "score.py").write_text("import torch; print(torch.nn.Tanh()(-torch.ones(2, 3)).log().mean().item())")
-    assert "log of an input whose minimum is -0.76" in python(*RUN, "score.py", status=1).stderr
+    assert "log of an input whose minimum is -0.76" in python(*RUN, "score.py").stderr
 
 
 def test_keras_is_the_same_bit_for_bit(python, tmp_path):

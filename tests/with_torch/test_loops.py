@@ -56,7 +56,8 @@ def test_a_healthy_job_is_the_same_bit_for_bit_though_steps_are_run_again(loop, 
 @each_of(LOOPS)
 def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     outcome = recorded(partial(train, loop, -1.0), tmp_path)
-    assert (outcome.error, outcome.result, outcome.is_harmed) == (None, None, True)
+    assert (outcome.error, outcome.is_harmed) == (None, True)
+    assert str(outcome.result) == str(plain(partial(train, loop, -1.0)).result)
     verdict = outcome.verdict
     assert (verdict["kind"], verdict["op_type"], verdict["step"]) == ("op", "sqrt", 5)
     assert (verdict["source_line"], verdict["phase"], verdict["layer"]) == (fault_line(Root), "forward", "root")

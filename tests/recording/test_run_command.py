@@ -1,0 +1,151 @@
+"""The part of `dumpdb run` that needs no framework: the program's process, its directory and the database."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import dumpdb
+from dumpdb.recording.metrics.nan_errors import is_about_a_bad_value
+from dumpdb.recording.session import analysis_client
+from tests import support
+
+RUN = "-m", "dumpdb", "run"
+
+
+def run(tmp_path, *command, **environment):
+    done = subprocess.run(
+        [sys.executable, *command],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONPATH": str(support.PROJECT)} | environment,
+        input="typed",
+    )
+    return done.returncode, done.stdout, done.stderr
+
+
+LOOKS_AROUND = """
+import os, signal, sys
+print(sys.argv, __name__, __file__, __spec__ and __spec__.name, sys.path, sorted(os.environ.items()), input())
+print([signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)], os.getcwd())
+print("numpy" in sys.modules, "duckdb" in sys.modules, getattr(sys, "customized", None))
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("program", [["train.py"], ["-m", "train"]])
+def test_the_program_sees_a_plain_python(program, tmp_path):
+    (tmp_path / "train.py").write_text(LOOKS_AROUND)
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.customized = True")
+    arguments, path = (
+        [*program, "--db", "its own", "-h"],
+        os.pathsep.join([str(support.PROJECT), str(tmp_path / "site")]),
+    )
+    status, out, err = run(tmp_path, *RUN, *arguments, PYTHONPATH=path)
+    assert (status, out) == run(tmp_path, *arguments, PYTHONPATH=path)[:2]
+    assert status == 7 and "saw no training" in err
+    assert run(tmp_path, "-m", "dumpdb", "why", "--check", PYTHONPATH=path)[0] == 1
+    assert [(row.dump, row.runs) for row in dumpdb.open(tmp_path / "dump.duckdb").info()] == [("train", 0)]
+
+
+def test_a_framework_that_the_adapter_does_not_fit_is_named_and_is_a_gap(tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '0.4.1'")
+    (tmp_path / "train.py").write_text("import torch; print('trained')")
+    status, out, err = run(tmp_path, *RUN, "train.py")
+    assert (status, out) == (0, "trained\n")
+    assert "Warning: torch 0.4.1 is not watched" in err
+    status, _, err = run(tmp_path, "-m", "dumpdb", "why", "--check")
+    assert status == 1 and "torch 0.4.1" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["missing.py"], "missing.py does not exist"),
+        (["--record", "3-1", "train.py"], "names no steps"),
+        (["--out", "train.py/out", "train.py"], "cannot hold a recording"),
+        (["--db", "train.py", "train.py"], "train.py"),
+        (["--no-such", "train.py"], "No such option"),
+    ],
+)
+def test_what_dumpdb_cannot_do_is_refused_before_the_program_starts(arguments, words, tmp_path):
+    (tmp_path / "train.py").write_text("print('started')")
+    status, out, err = run(tmp_path, *RUN, *arguments)
+    assert (status, out) == (2, "") and words in err
+
+
+def test_a_directory_with_files_is_left_alone(tmp_path):
+    (tmp_path / "train").mkdir()
+    (tmp_path / "train" / "mine").write_text("kept")
+    with dumpdb.record(tmp_path / "train") as recording:
+        pass
+    assert recording.directory == tmp_path / "train-2"
+    assert os.listdir(tmp_path / "train") == ["mine"]
+    with pytest.warns(dumpdb.DumpdbWarning, match="saw no training"):
+        assert not recording.database.why().passes_check
+
+
+@pytest.mark.parametrize(
+    ("error", "is_guard"),
+    [
+        (FloatingPointError(), True),
+        (ValueError("Loss is NaN."), True),
+        (AssertionError("gradient is not finite"), True),
+        (RuntimeError("Tensor had Inf values"), True),
+        (FileNotFoundError("results/inf/out.txt"), False),
+        (RuntimeError("cannot write results/inf.txt"), False),
+        (ValueError("in __inference_step_12: no information on nanoseconds"), False),
+        (KeyError("nan"), False),
+    ],
+)
+def test_only_an_error_about_a_bad_value_is_a_guard(error, is_guard):
+    assert is_about_a_bad_value(error) == is_guard
+
+
+def dumps_in(tmp_path):
+    with dumpdb.open(tmp_path / "dump.duckdb") as db:
+        return dict(support.rows(db, "SELECT dump, replaced FROM dumps"))
+
+
+@pytest.mark.parametrize("count", [4, pytest.param(20, marks=pytest.mark.slow)])
+def test_jobs_that_run_together_each_get_a_recording_in_one_database(count, tmp_path):
+    waits_for_all = f"open(str(os.getpid()) + '.on', 'w')\nwhile len(glob.glob('*.on')) < {count}: time.sleep(0.1)"
+    (tmp_path / "train.py").write_text(f"import glob, os, time\n{waits_for_all}")
+    with ThreadPoolExecutor(count) as pool:
+        ends = list(pool.map(lambda _: run(tmp_path, *RUN, "train.py"), range(count)))
+    assert [(status, "Warning" in err) for status, _, err in ends] == [(0, False)] * count
+    assert dumps_in(tmp_path) == dict.fromkeys(["train", *(f"train-{at}" for at in range(2, count + 1))], False)
+    assert [len(list(each.glob("*.journal.*"))) for each in (tmp_path / "dumps").iterdir()] == [1] * count
+
+
+def test_a_recording_replaces_only_those_that_were_asked_for_under_its_name(tmp_path):
+    (tmp_path / "train.py").touch()
+    for name in ("model", "model-2", "model"):
+        run(tmp_path, *RUN, "--out", f"dumps/{name}", "train.py")
+    assert dumps_in(tmp_path) == {"model": True, "model-2": False, "model-3": False}
+
+
+def test_a_run_that_is_killed_at_once_has_taken_the_place_of_the_one_before(tmp_path):
+    (tmp_path / "train.py").write_text("import os, sys\nif sys.argv[1:]: os.kill(os.getpid(), 9)")
+    assert [run(tmp_path, *RUN, "train.py", *more)[0] for more in ([], ["die"])] == [0, -signal.SIGKILL]
+    assert dumps_in(tmp_path) == {"train": True, "train-2": False}
+    status, _, err = run(tmp_path, "-m", "dumpdb", "why", "--check")
+    assert status == 1 and "has no end" in err
+
+
+def test_a_program_that_dies_keeps_its_traceback_and_its_status(tmp_path):
+    (tmp_path / "train.py").write_text("import atexit, os\natexit.register(print, 'last')\n{}['key']")
+    alone, (status, out, err) = run(tmp_path, "train.py"), run(tmp_path, *RUN, "train.py")
+    assert (status, out, err.partition("\ndumpdb: ")[0]) == alone
+    assert "the program died of KeyError: 'key'" in run(tmp_path, "-m", "dumpdb", "why")[1]
+
+
+def test_the_analysis_has_a_time_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(analysis_client, "TIME_LIMIT_SECONDS", 0.001)
+    with pytest.raises(analysis_client.AnalysisError, match="took more than"):
+        analysis_client.analyze_in_subprocess(analysis_client.AnalysisRequest(str(tmp_path), is_urgent=True))

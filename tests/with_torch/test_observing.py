@@ -1,0 +1,340 @@
+"""Jobs that meet a NaN and survive it. Each does under the recorder what it does alone, and gets the right outcome."""
+
+import contextlib
+import copy
+import itertools
+import math
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+
+from tests.trainings import fault_line
+from tests.with_torch.recorded import batches, data, everything_of, network, plain, recorded, train
+
+NAN, INF = math.nan, math.inf
+
+
+def linear():
+    return nn.Sequential(nn.Linear(6, 1))
+
+
+def spoiled_data(value=NAN):
+    """The bad row is in batch 5."""
+    x, y = data()
+    x[43] = value
+    return x, y
+
+
+def steps(model, x, y, epochs=1):
+    """Yields each step's loss. The caller goes on with the update."""
+    for features, target in batches(x, y, epochs):
+        model.zero_grad()
+        yield mse_loss(model(features), target)
+
+
+def skips_by_its_loss():
+    optimizer = torch.optim.Adam((model := linear()).parameters())
+    for loss in steps(model, *spoiled_data()):
+        if math.isfinite(loss.item()):
+            loss.backward()
+            optimizer.step()
+    return everything_of(model)
+
+
+def skips_by_its_gradient_norm():
+    optimizer = torch.optim.Adam((model := linear()).parameters())
+    for loss in steps(model, *spoiled_data()):
+        loss.backward()
+        if nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite():
+            optimizer.step()
+    return everything_of(model)
+
+
+def overflows_once_under_a_scaler():
+    optimizer, scaler = torch.optim.Adam((model := linear()).parameters()), torch.amp.GradScaler("cpu", 4.0)
+    for features, target in batches(*spoiled_data(1e6), 1):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = mse_loss(model(features), target)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return everything_of(model)
+
+
+def has_a_batch_with_all_labels_ignored():
+    x, labels = data()[0], torch.zeros(64, dtype=torch.long)
+    labels[40:48] = -100
+    return everything_of(train(nn.Sequential(nn.Linear(6, 3)), x, labels, cross_entropy, epochs=1))
+
+
+def logs_a_precision_of_0_by_0_at_first():
+    model, (x, y), logged = linear(), data(), []
+    for threshold in (1e9, -1e9):
+        with torch.no_grad():
+            is_predicted = model(x) > threshold
+            logged.append(str(((is_predicted & (y > 0)).sum() / is_predicted.sum()).item()))
+        train(model, x, y, epochs=1)
+    return logged
+
+
+def logs_placeholders_and_statistics_of_its_parameters():
+    model, logged = linear(), []
+    for _ in range(2):
+        train(model, *data(), epochs=1)
+        logged += [torch.tensor(NAN).item(), torch.tensor(INF).item(), model[0].bias.std().item()]
+    return str(logged)
+
+
+def rolls_back():
+    optimizer = torch.optim.Adam((model := linear()).parameters())
+    for loss in steps(model, *spoiled_data()):
+        checkpoint = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        loss.backward()
+        optimizer.step()
+        if not loss.isfinite():
+            model.load_state_dict(checkpoint[0])
+            optimizer.load_state_dict(checkpoint[1])
+    return everything_of(model)
+
+
+def prunes_a_trial():
+    return [str(everything_of(train(linear(), *each, epochs=1))) for each in (spoiled_data(), data())]
+
+
+def trains_within_a_module():
+    class Explainer(nn.Module):
+        def forward(self, model, x):
+            mask = nn.Parameter(torch.zeros(6))
+            optimizer = torch.optim.Adam([mask])
+            for _ in range(12):
+                optimizer.zero_grad()
+                model(x * mask.sigmoid()).square().mean().backward()
+                optimizer.step()
+            return mask.detach()
+
+    return Explainer()(linear().requires_grad_(False), data()[0]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("program", "incidents"),
+    [
+        (skips_by_its_loss, [(5, "loss", "skipped")]),
+        (skips_by_its_gradient_norm, [(5, "loss", "skipped")]),
+        (overflows_once_under_a_scaler, [(5, "loss", "skipped")]),
+        (has_a_batch_with_all_labels_ignored, [(5, "loss", "recovered")]),
+        (logs_a_precision_of_0_by_0_at_first, [(None, "metric", "skipped")]),
+        (logs_placeholders_and_statistics_of_its_parameters, []),
+        (rolls_back, [(5, "loss", "recovered")]),
+        (prunes_a_trial, [(5, "loss", "recovered")]),
+        (trains_within_a_module, []),
+    ],
+    ids=lambda each: getattr(each, "__name__", ""),
+)
+def test_a_job_that_survives_is_left_as_it_is(program, incidents, tmp_path):
+    alone, watched = plain(program), recorded(program, tmp_path)
+    assert (watched.error, str(watched.result)) == (None, str(alone.result))
+    assert watched.incidents == incidents
+    assert watched.verdict["passes"] == all(outcome == "skipped" for _, _, outcome in incidents)
+
+
+@pytest.mark.parametrize("program", [skips_by_its_loss, has_a_batch_with_all_labels_ignored])
+def test_stop_leaves_a_job_whose_state_stays_clean(program, tmp_path):
+    assert recorded(program, tmp_path, keep_going=False).result == plain(program).result
+
+
+def test_stop_gives_finally_the_last_good_state(tmp_path):
+    def program(rows):
+        model, (x, y) = network(), spoiled_data()
+        optimizer = torch.optim.Adam(model.parameters())
+        try:
+            train(model, x[:rows], y[:rows], optimizer=optimizer, epochs=1)
+        finally:
+            torch.save((model.state_dict(), optimizer.state_dict()["state"]), tmp_path / f"{rows}.pt")
+
+    assert recorded(lambda: program(64), tmp_path / "recording", keep_going=False).is_harmed
+    plain(lambda: program(40))
+    torch.testing.assert_close(torch.load(tmp_path / "64.pt"), torch.load(tmp_path / "40.pt"), rtol=0, atol=0)
+
+
+def test_nothing_that_a_forward_does_happens_twice(tmp_path):
+    def program(log_path):
+        tally, seen, numbers = types.SimpleNamespace(calls=0), [], itertools.count()
+        shared = torch.zeros(1).share_memory_()
+
+        class Busy(nn.Linear):
+            def forward(self, x):
+                tally.calls += 1
+                seen.append(next(numbers))
+                self.weight.uses = getattr(self.weight, "uses", 0) + 1
+                log.write("buffered\n")
+                os.write(log.fileno(), b"direct\n")
+                with log_path.with_suffix(".more").open("a") as more:
+                    print("opened", file=more)
+                return super().forward(x)
+
+        def count_in_shared_memory(*_):
+            shared.add_(1)
+
+        with log_path.open("w") as log:
+            train(model := network(busy=Busy(6, 6)), *spoiled_data(), epochs=1)
+            train(other := linear(), *data(), epochs=1).register_forward_hook(count_in_shared_memory)
+            train(other, *spoiled_data(), epochs=1)
+        files = [path.read_text() for path in (log_path, log_path.with_suffix(".more"))]
+        return tally.calls, seen, model.busy.weight.uses, shared.item(), files
+
+    watched = recorded(lambda: program(tmp_path / "watched"), tmp_path / "recording", steps="1")
+    assert watched.result == plain(lambda: program(tmp_path / "alone")).result
+    assert watched.why(incident=0)["kind"] == "input"
+
+
+class Slow(nn.Module):
+    """Sends its job a signal while its step is being run again."""
+
+    def __init__(self):
+        super().__init__()
+        self.job = os.getpid()
+
+    def forward(self, x):
+        if os.getpid() != self.job:
+            time.sleep(0.2)
+        return x
+
+
+def test_a_signal_during_a_replay_sees_the_true_weights_and_may_raise(tmp_path):
+    def program():
+        model, seen = network(slow=Slow()), []
+
+        def on_alarm(*_):
+            seen.append(model.head.weight.isnan().all().item())
+            raise TimeoutError
+
+        def loss_of(guess, target):
+            if guess.isnan().any():
+                signal.setitimer(signal.ITIMER_REAL, 0.3)
+            return mse_loss(guess, target)
+
+        signal.signal(signal.SIGALRM, on_alarm)
+        with contextlib.suppress(TimeoutError):
+            train(model, *spoiled_data(), loss_of)
+            return "not interrupted"
+        return seen, signal.getsignal(signal.SIGALRM) is on_alarm
+
+    outcome = recorded(program, tmp_path)
+    assert (outcome.error, outcome.result) == (None, ([True], True))
+    assert (outcome.verdict["kind"], outcome.verdict["outcome"]) == ("input", "spoiled")
+
+
+def test_no_exception_of_a_signal_handler_is_lost(tmp_path):
+    def program():
+        raised, caught, model = [], 0, network()
+
+        def on_alarm(*_):
+            raised.append(None)
+            raise TimeoutError
+
+        signal.signal(signal.SIGALRM, on_alarm)
+        for attempt in range(100):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.001 + attempt * 5e-5)
+                train(model, *data(), epochs=20)
+            except TimeoutError:
+                caught += 1
+                torch.set_grad_enabled(True)  # An interrupted update leaves it off, also under plain Python.
+        return len(raised) - caught
+
+    outcome = recorded(program, tmp_path)
+    assert (outcome.error, outcome.result) == (None, 0)
+    assert "unwatched" not in outcome.said
+
+
+COMPILERS = {
+    "fullgraph": lambda model: torch.compile(model, backend="eager", fullgraph=True),
+    "default": lambda model: torch.compile(model, backend="eager"),
+    "method": lambda model: (model.compile(backend="eager"), model)[1],
+    "blocks": lambda model: nn.Sequential(*(torch.compile(each, backend="eager", fullgraph=True) for each in model)),
+}
+
+
+@pytest.mark.parametrize("way", COMPILERS)
+def test_a_job_compiles_to_the_same_graphs(way, tmp_path):
+    class Unit(nn.Linear):
+        def forward(self, x):
+            return super().forward(x / x.norm(dim=1, keepdim=True))  # FAULT
+
+    def program():
+        train(COMPILERS[way](nn.Sequential(Unit(6, 6), Unit(6, 1))), *spoiled_data(0), epochs=1)
+        counters = torch._dynamo.utils.counters
+        return dict(counters["stats"]), dict(counters["graph_break"]), dict(counters["frames"])
+
+    watched = recorded(program, tmp_path)
+    assert (watched.error, watched.result) == (None, plain(program).result)
+    assert watched.verdict["source_line"] == fault_line(Unit)
+
+
+def by_hand():
+    weight = torch.ones(1, requires_grad=True)
+    (weight * NAN).sum().backward()
+
+
+def start_and_join(worker):
+    worker.start()
+    worker.join()
+
+
+ELSEWHERE = {
+    "second thread": lambda: start_and_join(threading.Thread(target=by_hand)),
+    "child process": lambda: start_and_join(multiprocessing.get_context("fork").Process(target=by_hand)),
+    "A child": lambda: subprocess.run(
+        [sys.executable, "-c", "import torch; torch.ones(1, requires_grad=True).sum().backward()"], check=True
+    ),
+}
+
+
+@pytest.mark.parametrize("words", ELSEWHERE)
+def test_training_elsewhere_is_a_gap(words, tmp_path):
+    outcome = recorded(lambda: (train(linear(), *data()), ELSEWHERE[words]())[1], tmp_path)
+    assert outcome.error is None and words in outcome.said
+    assert not outcome.verdict["passes"]
+
+
+def test_an_infinite_loss_counts_after_a_harmless_one_on_the_same_line(tmp_path):
+    def program():
+        model, (x, y) = train(linear(), *data()), data()
+        with torch.no_grad():
+            for value in (torch.tensor(INF), mse_loss(model(x * 1e30), y)):  # FAULT
+                print(value.item())
+
+    verdict = recorded(program, tmp_path).verdict
+    assert (verdict["source_line"], verdict["passes"]) == (fault_line(program), False)
+
+
+def test_a_copy_that_a_cast_spoils_is_harm(tmp_path):
+    def program():
+        model = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1))
+        average, (x, y) = copy.deepcopy(model).eval().requires_grad_(False), data()
+        for _ in range(2):
+            average.load_state_dict(train(model, x * 1e4, y).state_dict())
+            average.half()  # FAULT
+            average.float()
+
+    verdict = recorded(program, tmp_path).verdict
+    assert (verdict["source_line"], verdict["variable"]) == (fault_line(program), "average.0.running_var")
+    assert verdict["outcome"] == "spoiled"
+
+
+def test_a_program_that_dies_of_another_error_does_not_pass(tmp_path):
+    outcome = recorded(lambda: (train(linear(), *data()), Path("/no/such/file").read_text()), tmp_path)
+    assert (outcome.verdict["kind"], outcome.verdict["passes"], outcome.is_harmed) == ("error", False, False)
+    assert "After 16 steps the program died of FileNotFoundError" in outcome.said
