@@ -99,6 +99,7 @@ class StepMetrics:
     rejected_loss: NonFinite = NonFinite.NONE  # A training loss that the program found bad, and did not differentiate.
     stack: Sequence[Frame] = ()  # Where the program tested or differentiated its loss.
     raised_on_bad_value: bool = False  # Whether it ends the program with an error about a NaN or an infinity.
+    inherits_bad_gradient: bool = False  # The program has not cleared the bad gradients of the step before.
     needs_snapshot: bool = False  # The variables may have changed in a way that a replay would not repeat.
 
 

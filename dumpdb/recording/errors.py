@@ -1,5 +1,7 @@
 """The exceptions of the recorder."""
 
+_LONGEST_ERROR = 300
+
 
 class UnreplayableError(Exception):
     """A segment cannot be replayed. The message completes "It cannot be run again: "."""
@@ -7,3 +9,9 @@ class UnreplayableError(Exception):
 
 class Stopped(SystemExit):
     """Ends a spoiled job if the user asked for that. `except Exception` lets it pass, and it prints no traceback."""
+
+
+def described(error: BaseException) -> str:
+    """Returns an error's type and the first line of its message."""
+    message = str(error).strip().partition("\n")[0][:_LONGEST_ERROR]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

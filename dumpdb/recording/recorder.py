@@ -176,6 +176,8 @@ class Recorder:
         self.state = State.INVESTIGATING
         try:
             while episode := self._investigator.next_investigated(is_ending):
+                if episode.is_intended:
+                    self._tracker.on_dismissal(episode)
                 if is_ending or not episode.is_own_incident:
                     continue
                 self._writer.flush()

@@ -127,6 +127,50 @@ def trains_within_a_module():
     return Explainer()(linear().requires_grad_(False), data()[0]).tolist()
 
 
+def logs_a_masked_logit():
+    model, (x, y), logged = linear(), data(), []
+    for _ in range(3):
+        logged.append(train(model, x, y, epochs=1)(x).masked_fill(y > 0, -INF).min().item())
+    return logged
+
+
+def resets_a_bound():
+    (model := linear()).register_buffer("least", torch.zeros(3))
+    train(model, *data(), epochs=1).least.fill_(INF)
+    return [everything_of(train(model, *data(), epochs=1)) for _ in range(2)]
+
+
+def never_clears_a_bad_gradient():
+    optimizer = torch.optim.Adam((model := linear()).parameters())
+    for batch, (features, target) in enumerate(batches(*spoiled_data(), 4)):
+        mse_loss(model(features), target).backward()
+        if batch % 2 and all(each.grad.isfinite().all() for each in model.parameters()):
+            optimizer.step()
+            optimizer.zero_grad()
+    return everything_of(model)
+
+
+def spoils_a_buffer_of_one_of_two_models():
+    (first := linear()).register_buffer("mean", torch.zeros(1))
+    pairs = [(model, torch.optim.Adam(model.parameters())) for model in (first, linear())]
+    for features, target in batches(*data(), 1):
+        for model, optimizer in pairs:
+            optimizer.zero_grad()
+            mse_loss(model(features), target).backward()
+            optimizer.step()
+            first.mean = first.mean + features[:0].mean()
+    return everything_of(first)
+
+
+def resumes_with_an_infinite_moment():
+    optimizer = torch.optim.Adam((model := linear()).parameters())
+    train(model, *data(), optimizer=optimizer, epochs=1)
+    checkpoint = copy.deepcopy(optimizer.state_dict())
+    checkpoint["state"][0]["exp_avg_sq"][0, 0] = INF
+    (optimizer := torch.optim.Adam((model := linear()).parameters())).load_state_dict(checkpoint)
+    return everything_of(train(model, *data(), optimizer=optimizer, epochs=1))
+
+
 @pytest.mark.parametrize(
     ("program", "incidents"),
     [
@@ -139,6 +183,11 @@ def trains_within_a_module():
         (rolls_back, [(5, "loss", "recovered")]),
         (prunes_a_trial, [(5, "loss", "recovered")]),
         (trains_within_a_module, []),
+        (logs_a_masked_logit, []),
+        (resets_a_bound, []),
+        (never_clears_a_bad_gradient, [(2, "loss", "spoiled")]),
+        (spoils_a_buffer_of_one_of_two_models, [(None, "state", "spoiled")]),
+        (resumes_with_an_infinite_moment, [(8, "state", "spoiled")]),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
@@ -288,6 +337,12 @@ def by_hand():
     (weight * NAN).sum().backward()
 
 
+def with_returned_gradients():
+    weight = torch.ones(1, requires_grad=True)
+    for _ in range(2):
+        weight.data -= torch.autograd.grad((weight * NAN).sum(), weight)[0]
+
+
 def start_and_join(worker):
     worker.start()
     worker.join()
@@ -295,6 +350,7 @@ def start_and_join(worker):
 
 ELSEWHERE = {
     "second thread": lambda: start_and_join(threading.Thread(target=by_hand)),
+    "a second thread": lambda: start_and_join(threading.Thread(target=with_returned_gradients)),
     "child process": lambda: start_and_join(multiprocessing.get_context("fork").Process(target=by_hand)),
     "A child": lambda: subprocess.run(
         [sys.executable, "-c", "import torch; torch.ones(1, requires_grad=True).sum().backward()"], check=True

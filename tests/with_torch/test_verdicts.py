@@ -107,12 +107,11 @@ def _train_with_a_test(spoiled, then, epochs=1):
     optimizer = torch.optim.Adam(model.parameters())
     for features, target in batches(x, y, 1)[:5] + batches(x[40:], y[40:], epochs):
         loss = mse_loss(model(features), target)
-        if not torch.isfinite(loss):
-            if then == "break":
-                break
-            continue
-        loss.backward()
-        optimizer.step()
+        if then == "break" and not torch.isfinite(loss):
+            break
+        if torch.isfinite(loss):
+            loss.backward()
+            optimizer.step()
     return "ended"
 
 
@@ -221,7 +220,7 @@ def test_divergence_that_validation_meets_first_is_divergence(tmp_path):
             with torch.no_grad():
                 mse_loss(model(x), y).item()
 
-    assert facts(verdict_on(program, tmp_path), "kind", "step") == ("divergence", None)
+    assert facts(verdict_on(program, tmp_path), "kind", "outcome") == ("divergence", "spoiled")
 
 
 def test_a_fault_in_a_custom_backward_is_at_its_own_line(tmp_path):
@@ -387,9 +386,9 @@ def test_harm_that_cannot_be_run_again_is_still_harm(tmp_path):
             calls.append(None)
             return x * (NAN if len(calls) == 3 else 1)
 
-    outcome = recorded(lambda: train(network(moody=Moody()), *data()), tmp_path)
+    outcome = recorded(lambda: train(network(moody=Moody()), *data()).training, tmp_path)
     assert outcome.is_harmed
-    assert "In step 2 the loss is NaN. Run again, it does not fail" in outcome.said
+    assert "In step 2 the loss is NaN." in outcome.said and "Run again, it does not fail" in outcome.said
 
 
 def test_a_step_that_raised_and_was_caught_leaves_the_recorder_listening(tmp_path):

@@ -69,7 +69,7 @@ class Investigator:
             self._escalated.append(change.episode)
 
     def next_investigated(self, is_ending: bool) -> Episode | None:
-        """Does the next piece of work that is due, and returns its episode if there is news of an incident."""
+        """Does the next piece of work that is due. Returns its episode if that is an incident, or was dismissed."""
         for episode, held in list(self._held.items()):
             if not episode.is_own_incident:
                 continue
@@ -82,11 +82,14 @@ class Investigator:
                 continue
             if episode.is_own_incident:
                 self._log.write(episode.own)
+            if episode.is_own_incident or episode.is_intended:
                 self._escalated = [other for other in self._escalated if other is not episode]
                 return episode
         if self._escalated:
             episode = self._escalated.pop(0)
-            if episode.is_own_incident:
+            if episode.is_own_incident and _is_intended(episode, Finding()):
+                self._log.dismiss(episode)
+            elif episode.is_own_incident:
                 if episode.own.run is None and not episode.own.not_replayed:
                     episode.own.not_replayed = _NOT_KEPT
                     self._log.write(episode.own)
@@ -186,6 +189,7 @@ class Investigator:
 
     def _conclude(self, episode: Episode, finding: Finding, request: Request) -> None:
         incident, provenance = episode.own, finding.provenance
+        is_intended, episode.is_intended = _is_intended(episode, finding), False
         if provenance:
             vars(incident).update(finding.position)
             incident.origin, incident.not_replayed = provenance.origin, None
@@ -194,7 +198,7 @@ class Investigator:
         else:
             incident.not_replayed = f"{finding.failure} {self._adapter.fallback_advice(incident.step)}"
         is_final = episode in self._escalated
-        if _is_intended(episode, finding):
+        if is_intended:
             self._log.dismiss(episode)
         elif not (provenance and not is_final and self._log.merge_with_same_cause(episode)):
             self._keep_runs(episode, finding)
@@ -273,10 +277,11 @@ def _is_intended(episode: Episode, finding: Finding) -> bool:
     if episode.own.halt or kind not in ("metric", "state"):
         return False
     if finding.provenance is None:
-        return kind == "state" and value is NonFinite.NEGATIVE_INFINITY  # A mask that a module has built for itself.
+        is_mask = kind == "state" and value is NonFinite.NEGATIVE_INFINITY  # One that a module has built for itself.
+        return is_mask or episode.is_intended
     source = finding.provenance.source
     if kind == "state":
-        return source is Source.CONSTANT and value is not NonFinite.NAN
+        return source is Source.CONSTANT and value is not NonFinite.NAN and not finding.was_bad_before
     return source in (Source.CONSTANT, Source.PARAMETERS)
 
 

@@ -4,6 +4,7 @@ An *episode* is an unbroken run of steps or readings with the same trigger. The 
 of its own. A later one counts as a repeat of it, unless a replay shows another cause or it turns out to be graver.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -61,6 +62,7 @@ class Episode:
     length: int = 1
     bad_variables: dict[str, NonFinite] = field(default_factory=dict)  # By their keys.
     is_open: bool = True
+    is_intended: bool = False  # A replay has shown that it, or the last one with its signature, is no incident.
     last_good: Snapshot | None = None  # Kept only if the job may have to be stopped.
     has_saved_weights: bool = False
 
@@ -79,10 +81,12 @@ class IncidentLog:
         self.incidents: list[Incident] = []
         self._writer = writer
         self._open: list[Episode] = []
-        self._latest: dict[Signature, Incident | None] = {}  # What the next episode with a signature repeats.
+        self._latest: dict[Signature, Incident] = {}  # What the next episode with a signature repeats.
+        self._intended: set[Signature] = set()
         self._recurrences: Counter[Signature] = Counter()
         self._counts: Counter[str] = Counter()  # Of the incidents that each kind of trigger has begun.
         self._updates: Counter[Incident] = Counter()
+        self._numbers = itertools.count()
 
     def may_replay(self, episode: Episode) -> bool:
         return self._counts[episode.own.trigger] <= MOST_REPLAYS
@@ -90,10 +94,13 @@ class IncidentLog:
     def begin(self, episode: Episode) -> None:
         """Enters an episode, as an incident or as a repeat. Now and then a repeat is checked by a replay."""
         signature, kind = episode.signature, episode.own.trigger
+        if signature in self._intended:
+            episode.is_intended = True
+            return
         if signature in self._latest:
             self._recurrences[signature] += 1
             is_new = self._recurrences[signature] in (1, 2, 16, 256) and self._counts[kind] < MOST_REPLAYS
-            earlier = self._latest[signature]
+            earlier: Incident | None = self._latest[signature]
         else:
             earlier = next((incident for incident in reversed(self.incidents) if incident.trigger == kind), None)
             is_new = earlier is None or self._counts[kind] < MOST_INCIDENTS
@@ -107,7 +114,7 @@ class IncidentLog:
         """Enters an episode as an incident, and takes it out of the repeats of any other."""
         if not episode.is_own_incident:
             self._counts[episode.own.trigger] += 1
-            episode.own.number = self._counts.total() - 1
+            episode.own.number = next(self._numbers)
             self.incidents.append(episode.own)
             self._attribute(episode, episode.own)
 
@@ -123,6 +130,12 @@ class IncidentLog:
             self._open.remove(episode)
             self._write_now_and_then(episode.incident)
 
+    def reopen(self, episode: Episode) -> None:
+        episode.is_open = True
+        if episode.incident:
+            self._open.append(episode)
+            self.write(episode.incident)
+
     def escalate(self, episode: Episode) -> None:
         """Notes that an episode has become graver than its signature says, so that later ones are not its repeats."""
         self.make_own_incident(episode)
@@ -131,7 +144,11 @@ class IncidentLog:
         self.write(episode.own)
 
     def dismiss(self, episode: Episode) -> None:
-        """Withdraws an episode that has turned out to be no incident."""
+        """Withdraws an episode that has turned out to be no incident. Its replay does not count towards the limit."""
+        episode.is_intended = True
+        self._counts[episode.own.trigger] -= 1
+        if episode.signature.trigger.subject:  # Without one, the next episode may be about another variable.
+            self._intended.add(episode.signature)
         self._replace(episode, None)
 
     def merge_with_same_cause(self, episode: Episode) -> bool:
@@ -157,7 +174,11 @@ class IncidentLog:
         withdrawn = episode.own
         self.incidents.remove(withdrawn)
         self._writer.log_event("dismissal", number=withdrawn.number)
-        self._latest |= {signature: earlier for signature, latest in self._latest.items() if latest is withdrawn}
+        for signature in [signature for signature, latest in self._latest.items() if latest is withdrawn]:
+            if earlier:
+                self._latest[signature] = earlier
+            else:
+                del self._latest[signature]
         for other in {episode, *self._open}:
             if other.incident is withdrawn:
                 other.incident = earlier

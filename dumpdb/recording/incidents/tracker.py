@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from dumpdb.recording.adapter import Adapter, NonFinite, Segment
+from dumpdb.recording.errors import described
 from dumpdb.recording.incidents.log import Episode, Incident, IncidentLog, Signature
 from dumpdb.recording.metrics.loop_exits import leaves_loop_at_bad_loss
 from dumpdb.recording.metrics.nan_errors import is_about_a_bad_value
@@ -16,7 +17,6 @@ from dumpdb.recording.trace.provenance import is_named_like_a_loss
 
 _LASTING_STEPS = 20  # A spoiled state that the program has not rolled back by then is an incident of its own.
 _SCALE_SEARCH = Signature(Trigger("stall"))
-_LONGEST_ERROR = 300
 
 
 class Change(NamedTuple):
@@ -40,7 +40,8 @@ class IncidentTracker:
         self._bad_steps: dict[Signature, Episode] = {}  # Open episodes that have spoiled nothing.
         self._metrics: dict[Signature, tuple[Episode, int]] = {}  # With the count of steps at the last bad reading.
         self._spoils: dict[Episode, frozenset[str]] = {}  # With the variables that were being trained.
-        self._abandoned: set[Episode] = set()  # Spoils of a model that a new one has taken the place of.
+        self._superseded: set[Episode] = set()  # Spoils that end if the new model's step is clean.
+        self._abandoned: dict[Episode, frozenset[str]] = {}  # Ended so, unless their model is trained again.
         self._active_spoil: Episode | None = None  # One with no clean step since. All that follows is its effect.
         self._last_left_out: tuple[Episode, Sequence[Frame]] | None = None
         self._follow_bad_loss: set[str] = set()  # Metrics, such as a running mean, that a bad loss has made bad.
@@ -73,6 +74,13 @@ class IncidentTracker:
         """Looks for variables that have turned bad unnoticed, such as buffers, and for those that are good again."""
         self._on_spoiled_buffers(self._newly_bad())
 
+    def on_dismissal(self, episode: Episode) -> None:
+        """Notes that the program meant the variables of an episode to hold their values."""
+        if episode in self._spoils:
+            for key, value in episode.bad_variables.items():
+                self._state.expect(key, value)
+            self._end_spoil(episode)
+
     def end_training(self) -> None:
         """Takes a training that ends with left-out updates for one that has stalled or has given up."""
         if self._last_left_out and not self._last_left_out[0].is_grave:
@@ -91,12 +99,17 @@ class IncidentTracker:
         self.end_training()
         # What is still bad now gets its own replay, since that is the step which the user must look at.
         for episode in (*self._spoils, *(episode for episode, _ in self._metrics.values())):
-            if not episode.is_own_incident and (episode.is_grave or not episode.incident):
+            if not episode.is_own_incident and (episode.is_grave or episode.is_intended):
                 self._escalate(episode)
 
     def _on_other_variables(self, variables: frozenset[str]) -> None:
         if variables and self._trained and self._trained.isdisjoint(variables):
-            self._abandoned, self._active_spoil = set(self._spoils), None
+            self._superseded, self._active_spoil = set(self._spoils), None
+        self._spoils = {episode: trained or variables for episode, trained in self._spoils.items()}
+        for episode, trained in list(self._abandoned.items()):
+            if not trained.isdisjoint(variables):  # The models take turns, as those of a GAN do.
+                self._spoils[episode] = self._abandoned.pop(episode)
+                self._log.reopen(episode)
         self._trained |= variables
         self._last_variables = variables
 
@@ -106,6 +119,9 @@ class IncidentTracker:
         spoil = self._active_spoil or next((each for each in self._spoils if each.bad_variables.keys() & updates), None)
         if spoil:
             return self._continue_spoil(spoil)
+        if report.metrics.inherits_bad_gradient and report.is_skipped and self._last_left_out:
+            self._log.repeat(self._last_left_out[0])
+            return self._last_left_out[0]
         is_rejected = trigger.kind == "loss" and trigger.subject is None
         was_updated = report.segment.trains and not (report.is_skipped or is_rejected)
         signature = Signature(trigger._replace(subject=None), was_updated)
@@ -147,10 +163,11 @@ class IncidentTracker:
         if self._active_spoil and variables:
             self._active_spoil, self.needs_snapshot = None, True
             self._on_spoiled_buffers(self._newly_bad(after_clean_step=True))
-        for episode in self._abandoned:
+        for episode in self._superseded:
             if episode in self._spoils and self._spoils[episode].isdisjoint(variables):
+                self._abandoned[episode] = self._spoils[episode]
                 self._end_spoil(episode)
-        self._abandoned = set()
+        self._superseded = set()
 
     def _on_readings(self, report: StepReport, triggers: Sequence[Trigger]) -> None:
         good = set(report.layout.results if report.layout else ()) - report.bad_results.keys()
@@ -162,6 +179,8 @@ class IncidentTracker:
                 del self._metrics[signature]
         for trigger in triggers:
             signature = Signature(trigger)
+            if signature in self._metrics and self._metrics[signature][0].is_intended:
+                self._log.close(self._metrics.pop(signature)[0])  # Only its last reading is replayed again.
             if signature in self._metrics:
                 self._log.repeat(episode := self._metrics[signature][0])
             elif report.bad_losses or self._active_spoil:
@@ -266,12 +285,6 @@ class IncidentTracker:
     def _escalate(self, episode: Episode) -> None:
         self._log.escalate(episode)
         self.changes.append(Change(episode, False))
-
-
-def described(error: BaseException) -> str:
-    """Returns an error's type and the first line of its message."""
-    message = str(error).strip().partition("\n")[0][:_LONGEST_ERROR]
-    return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
 def _incident_at(signature: Signature, segment: Segment) -> Incident:

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import tempfile
 import threading
 import time
 import warnings
@@ -35,10 +36,11 @@ def run_in_fork(work: Callable[[], Result], writable: Path, lock: AbstractContex
     `lock` is held during the fork. Raises UnreplayableError if the process fails, hangs or takes too long.
     """
     receiver, sender = Pipe(duplex=False)
-    with receiver:
+    with receiver, tempfile.TemporaryDirectory(prefix=".replay-", dir=writable, ignore_cleanup_errors=True) as scratch:
         with sender, lock:
             child = _fork()
             if not child:
+                tempfile.tempdir = scratch  # PyTorch needs one to import its compiler.
                 _run_child(work, sender, writable)
         try:
             with signals.interruptible():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dumpdb.recording.adapter import Adapter, NonFinite, Segment, Snapshot
-from dumpdb.recording.errors import UnreplayableError
+from dumpdb.recording.errors import UnreplayableError, described
 from dumpdb.recording.replay.buffer import Window
 from dumpdb.recording.replay.steps import TracedFailure, TracedSegment, first_to_spoil, newly_bad, trace_failure
 from dumpdb.recording.trace.ops import Node, Trace
@@ -46,6 +46,7 @@ class Finding:
     provenance: Provenance | None = None
     failure: str | None = None  # Why there is no provenance, as a sentence.
     position: Mapping[str, int | None] = field(default_factory=dict)  # Of the segment that failed first.
+    was_bad_before: bool = False  # A variable was bad before any segment wrote to it, as after loading a checkpoint.
     runs: list[WrittenRun] = field(default_factory=list)  # The failing run is the last.
     advice: list[str] = field(default_factory=list)  # On how to load the last good weights.
     last_good: Snapshot | None = None
@@ -58,12 +59,13 @@ def investigate(adapter: Adapter, request: Request) -> Finding:
     except UnreplayableError as obstacle:
         return without_replay(adapter, request, f"It cannot be run again: {obstacle}.")
     except Exception as error:  # It runs the program's own code. The incident stands, whatever went wrong.
-        reason = f"Running it again failed: {type(error).__name__}: {str(error).rstrip('.')}."
-        return without_replay(adapter, request, reason)
+        return without_replay(adapter, request, f"Running it again failed with {described(error).rstrip('.')}.")
     if provenance is None:
         finding = Finding(failure=NOT_REPRODUCED)
     else:
         finding = Finding(provenance, position=position_of(traced.failing.segment))
+        state_before = traced.state_before.check() if request.bad_variables else {}
+        finding.was_bad_before = any(map(state_before.get, request.bad_variables))
         for (trace, segment), files in zip(filter(None, traced[:2]), request.files, strict=False):
             finding.runs.append(write_run(trace, files, position_of(segment)))
         finding.traced = traced.failing if provenance.source is Source.DATA else None

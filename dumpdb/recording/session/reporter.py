@@ -51,8 +51,8 @@ class Reporter:
             console.say("", "dumpdb: " + "\n".join(lines))
         return analysis.outcome
 
-    def report_end(self, advice: Sequence[str], speaks_when_healthy: bool) -> Analysis:
-        """Ingests the finished recording, and prints what `why` and `health` say of it."""
+    def analyze_end(self) -> Analysis:
+        """Ingests the finished recording, and asks `why` and `health`."""
         try:
             analysis = analyze_in_subprocess(replace(self._request, asks_why=True, health=self._settings.health))
         except AnalysisError as error:
@@ -60,8 +60,12 @@ class Reporter:
             return Analysis()
         if analysis.warning:
             self.warn(analysis.warning)
-        if analysis.passes_check and not speaks_when_healthy:
-            return analysis
+        return analysis
+
+    def report_end(self, analysis: Analysis, advice: Sequence[str], speaks_when_healthy: bool) -> None:
+        """Prints the last verdict, if there is one."""
+        if not analysis.verdict or (analysis.passes_check and not speaks_when_healthy):
+            return
         lines = [analysis.verdict, *advice] if analysis.is_harmed else [analysis.verdict]
         if analysis.verdict in self._said:
             lines = ["The verdict is above."]
@@ -70,4 +74,3 @@ class Reporter:
             lines.append(f"The recording is in {self._request.directory}. For more, run: dumpdb why {analysis.options}")
             console.say("")
         console.say("dumpdb: " + "\n".join(lines))
-        return analysis

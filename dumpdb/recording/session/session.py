@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, ClassVar
 
+from dumpdb.recording.errors import described
 from dumpdb.recording.hooks import signals
 from dumpdb.recording.hooks.warning_places import warnings_at_the_programs_lines
 from dumpdb.recording.replay.fork import is_forking_for_replay
@@ -71,8 +72,11 @@ class Session:
         is_spoiled = any(incident.variable and incident.is_ongoing for incident in incidents)
         if not have_peers_ended(self.directory, wait=is_spoiled) and not incidents:
             return Analysis()
-        advice = [line for recorder in recorders for line in recorder.advice]
-        return self._reporter.report_end(advice, speaks_when_healthy=program_has_ended)
+        analysis = self._reporter.analyze_end()
+        if not incidents or not all(incident.is_from_peer for incident in incidents):  # The rank at fault speaks.
+            advice = [line for recorder in recorders for line in recorder.advice]
+            self._reporter.report_end(analysis, advice, speaks_when_healthy=program_has_ended)
+        return analysis
 
     def on_incident(self, recording: str, incident: "Incident", advice: Sequence[str]) -> str | None:
         return self._reporter.report_incident(recording, incident, advice)
@@ -108,8 +112,6 @@ class Session:
         return [framework for framework in self._frameworks.values() if framework]
 
     def _end(self, error: BaseException | None, program_has_ended: bool) -> None:
-        from dumpdb.recording.incidents.tracker import described
-
         frameworks, journal = self._attached(), self._journals[0]
         for framework in frameworks:
             if self._has_failed:

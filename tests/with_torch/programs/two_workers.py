@@ -14,7 +14,7 @@ torch.manual_seed(distributed.get_rank())
 for step in range(8):
     fault = sys.argv[1] if (distributed.get_rank(), step) == (1, 3) else None
     guess = model(torch.rand(8, 4))
-    loss = (guess.square() + (-100 if fault == "weights" else 1)).log().mean()  # weights
+    loss = (guess.square() + (-100 if fault == "weights" else 1)).sqrt().mean()  # weights
     loss = loss + guess[: 0 if fault == "loss" else 8].mean()  # loss
     optimizer.zero_grad()
     loss.backward()

@@ -16,6 +16,7 @@ from dumpdb.recording.adapters.torch.arrays import is_plain
 from dumpdb.recording.adapters.torch.models import Models, is_of_keras
 from dumpdb.recording.adapters.torch.op_context import stack_info
 from dumpdb.recording.adapters.torch.pytree import leaves
+from dumpdb.recording.hooks import signals
 from dumpdb.recording.hooks.patching import hide_frame
 from dumpdb.recording.metrics.activation_stats import GRADIENT, ActivationSite
 
@@ -56,10 +57,7 @@ class Survey(TorchFunctionMode):  # type: ignore[misc]
             hide_frame(error)
             raise
         if not torch.compiler.is_dynamo_compiling():
-            try:
-                self.look_at(function, result)
-            except Exception as fault:
-                self._on_fault(fault)
+            self._within_call(self.look_at, function, result)
         return result
 
     def miss(self, name: str) -> None:
@@ -82,7 +80,20 @@ class Survey(TorchFunctionMode):  # type: ignore[misc]
         site = ActivationSite(subject, layer, curve, torch.finfo(output.dtype).max)
         self._measure(site, 1 if self._has_channels_first else -1, output)
         if curve == "linear" and output.dtype is torch.float16 and output.requires_grad:
-            output.register_hook(partial(self._measure, site._replace(curve=GRADIENT), -1))
+            output.register_hook(partial(self._within_call, self._measure, site._replace(curve=GRADIENT), -1))
+
+    def _within_call(self, work: Callable[..., None], *args: Any) -> None:
+        """Measures in the midst of the program's own call, where no HookGuard stands between the two."""
+        self._uninterrupted(work, args)
+        if signals.pending:
+            signals.deliver()
+
+    @signals.uninterrupted
+    def _uninterrupted(self, work: Callable[..., None], args: Sequence[Any]) -> None:
+        try:
+            work(*args)
+        except Exception as fault:
+            self._on_fault(fault)
 
     def _measure(self, site: ActivationSite, axis: int, tensor: Tensor | None) -> None:
         if tensor is not None:

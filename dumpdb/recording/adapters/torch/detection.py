@@ -6,12 +6,19 @@ from typing import Any
 import torch
 
 from dumpdb.recording.adapters.torch import private
+from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 from dumpdb.recording.hooks.patching import Patches, hide_frame
+
+_ARGUMENTS = ("outputs", "grad_outputs", "retain_graph", "create_graph", "inputs")
 
 
 def on_training(patches: Patches, callback: Callable[[], None]) -> None:
-    """Calls back before each backward pass that gives gradients to parameters."""
+    """Calls back before each backward pass that gives gradients to parameters.
+
+    A plain tensor counts as one once `torch.autograd.grad` has freed a graph for it before, unlike an input.
+    """
     original = private.run_backward()
+    differentiated: WeakIdDict[bool] = WeakIdDict()
 
     @private.never_compiled
     def run_backward(*args: Any, **kwargs: Any) -> Any:
@@ -23,8 +30,11 @@ def on_training(patches: Patches, callback: Callable[[], None]) -> None:
             raise
 
     def notice(args: Any, kwargs: Any) -> None:
-        inputs = (each for arg in args if isinstance(arg, tuple) for each in arg)
-        trains = kwargs.get("accumulate_grad") or any(isinstance(each, torch.nn.Parameter) for each in inputs)
+        trains, given = kwargs.get("accumulate_grad"), dict(zip(_ARGUMENTS, args, strict=False))
+        for tensor in () if trains else given.get("inputs", ()):
+            trains = trains or isinstance(tensor, torch.nn.Parameter) or differentiated.get(tensor)
+            if not given["retain_graph"] and isinstance(tensor, torch.Tensor) and tensor.is_leaf:
+                differentiated.put(tensor, True)
         if trains and not private.is_in_backward_pass():  # Checkpointing starts one pass from within another.
             callback()
 

@@ -1,6 +1,7 @@
 """Cuts the program into steps. A step ends after an update, where work on the next batch begins."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -36,13 +37,15 @@ class Steps:
         self._scaled_losses: WeakIdDict[tuple[Slot | None, float, float]] = WeakIdDict()
         self._optimizers: WeakIdDict[OptimizerScalar] = WeakIdDict()
         self._optimizer_numbers = itertools.count()
+        self._most_passes = 0  # The most backward passes that one update has accumulated.
         self._begin()
 
     def _begin(self) -> None:
         self.builder = SegmentBuilder(self.history)
         self.metrics.begin()
         self.results.begin(self.builder)
-        self.trains = self.has_graph = self._has_stepped = self.needs_snapshot = False
+        self.trains = self.has_graph = self._has_stepped = self.needs_snapshot = self._inherits_bad_gradient = False
+        self._passes = 0
         self._unwritten: dict[int, Variable] | None = None  # By their addresses.
         self._written: list[Variable] = []
         self._unconnected: list[Variable] = []
@@ -74,13 +77,15 @@ class Steps:
             self.close()
 
     def before_backward(self) -> None:
-        if self.metrics.is_bad and (self._written or self._has_lost_bad_gradients()):
+        is_update_overdue = self.metrics.has_bad_gradient and 0 < self._most_passes <= self._passes
+        if self.metrics.is_bad and (self._written or is_update_overdue or self._has_lost_bad_gradients()):
             self.close()  # The update was skipped, and this is the next step.
         if not self.trains:
             left = {variable: each for variable, each in self._variables.gradients().items() if variable.is_trained}
             if left:
                 norms = norms_of([each._values() if each.is_sparse else each for each in left.values()])
                 self._keep({key: each if norm else None for (key, each), norm in zip(left.items(), norms, strict=True)})
+                self._inherits_bad_gradient = not math.isfinite(sum(norms))
 
     def _has_lost_bad_gradients(self) -> bool:
         return self.metrics.has_bad_gradient and not any(map(is_bad, self._variables.gradients().values()))
@@ -89,6 +94,7 @@ class Steps:
         self, stack: Sequence[Frame], targets: Sequence[Tensor], returned: dict[Variable, Tensor] | None = None
     ) -> None:
         self.trains, self._unwritten = True, None
+        self._passes += 1
         for target in targets:
             self._add_loss(target)
         self.builder.borrow_for(filter(None, map(self.builder.slot_of, targets)))
@@ -205,6 +211,8 @@ class Steps:
         results.end()
         with torch.no_grad():
             self.metrics.add_updates(self._written)
+        if any(self.metrics.updates.values()):
+            self._most_passes = max(self._most_passes, self._passes)
         keys, values = self.metrics.gathered()
         more = results.readings
         if self.trains and self._sink.wants_activation_stats:
@@ -221,6 +229,7 @@ class Steps:
             segment.epoch, segment.batch = self.moment
         evaluates = results.has_read and bool(segment.made)
         metrics = StepMetrics(keys, values, evaluates, results.rejected_loss, results.stack, raised_on_bad_value)
+        metrics.inherits_bad_gradient = self._inherits_bad_gradient
         metrics.needs_snapshot = self.needs_snapshot or bool(segment.unreplayable_reason)
         self._survey.seen.clear()
         self._begin()
