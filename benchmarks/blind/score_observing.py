@@ -19,7 +19,7 @@ from typing import Any
 import dumpdb
 
 _OF_DUMPDB = ("dumps", "dump.duckdb", "dump.duckdb.wal")
-_HOLD_TIMES = (".keras", ".h5", ".npz", ".bin")
+_HOLD_TIMES = (".keras", ".h5", ".npz", ".bin", "trainer_state.json")
 _GRAVEST = "SELECT incident, outcome FROM judged_incidents() ORDER BY severity_rank, is_from_peer, incident LIMIT 1"
 
 
@@ -30,7 +30,7 @@ def run(command: list[Any], directory: Path) -> tuple[subprocess.CompletedProces
     done = subprocess.run([sys.executable, *command], cwd=directory, env=environment, capture_output=True, text=True)
     files = [path.relative_to(directory) for path in directory.rglob("*") if path.is_file()]
     return done, {
-        str(path): "" if path.suffix in _HOLD_TIMES else hashlib.sha256((directory / path).read_bytes()).hexdigest()
+        str(path): "" if path.name.endswith(_HOLD_TIMES) else hashlib.sha256((directory / path).read_bytes()).hexdigest()
         for path in files
         if path.parts[0] not in _OF_DUMPDB
     }

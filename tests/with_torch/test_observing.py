@@ -151,7 +151,7 @@ def never_clears_a_bad_gradient():
 
 
 def spoils_a_buffer_of_one_of_two_models():
-    (first := linear()).register_buffer("mean", torch.zeros(1))
+    (first := linear()).register_buffer("mean", torch.zeros(2))
     pairs = [(model, torch.optim.Adam(model.parameters())) for model in (first, linear())]
     for features, target in batches(*data(), 1):
         for model, optimizer in pairs:
@@ -186,8 +186,8 @@ def resumes_with_an_infinite_moment():
         (logs_a_masked_logit, []),
         (resets_a_bound, []),
         (never_clears_a_bad_gradient, [(2, "loss", "spoiled")]),
-        (spoils_a_buffer_of_one_of_two_models, [(None, "state", "spoiled")]),
-        (resumes_with_an_infinite_moment, [(8, "state", "spoiled")]),
+        (spoils_a_buffer_of_one_of_two_models, [(2, "state", "spoiled")]),
+        (resumes_with_an_infinite_moment, [(15, "state", "spoiled")]),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
@@ -215,6 +215,34 @@ def test_stop_gives_finally_the_last_good_state(tmp_path):
     assert recorded(lambda: program(64), tmp_path / "recording", keep_going=False).is_harmed
     plain(lambda: program(40))
     torch.testing.assert_close(torch.load(tmp_path / "64.pt"), torch.load(tmp_path / "40.pt"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_within_forward", [True, False])
+def test_a_buffer_that_is_assigned_anew_is_traced_saved_and_restored(is_within_forward, tmp_path):
+    class Tracking(nn.Linear):
+        def track(self, x):
+            self.mean = 0.9 * self.mean + 0.1 * x.log().mean(0)  # FAULT
+
+        def forward(self, x):
+            if is_within_forward:
+                self.track(x)
+            return super().forward(x)
+
+    def program():
+        (model := Tracking(6, 1)).register_buffer("mean", torch.zeros(6))
+        optimizer = torch.optim.Adam(model.parameters())
+        try:
+            for features, target in batches(*spoiled_data(-1)):
+                train(model, features, target, optimizer=optimizer, epochs=1)
+                if not is_within_forward:
+                    model.track(features)
+        finally:
+            torch.save(model.state_dict(), tmp_path / "final.pt")
+
+    outcome = recorded(program, tmp_path / "recording", keep_going=False)
+    assert (outcome.verdict["source_line"], outcome.verdict["variable"]) == (fault_line(Tracking), "mean")
+    for path in (tmp_path / "final.pt", outcome.directory / "last_good.pt"):
+        assert torch.load(path)["mean"].isfinite().all()
 
 
 def test_nothing_that_a_forward_does_happens_twice(tmp_path):
@@ -287,7 +315,7 @@ def test_a_signal_during_a_replay_sees_the_true_weights_and_may_raise(tmp_path):
 
 def test_no_exception_of_a_signal_handler_is_lost(tmp_path):
     def program():
-        raised, caught, model = [], 0, network()
+        raised, caught, model = [], 0, train(network(), *data())  # PyTorch itself drops an error in its first step.
 
         def on_alarm(*_):
             raised.append(None)

@@ -63,13 +63,13 @@ class TorchAdapter:
         return self.variables.name_of(key)
 
     def snapshot(self) -> HostSnapshot:
-        return self.variables.snapshot()
+        return self.state.snapshot()
 
     def restore(self, snapshot: Snapshot) -> None:
         self.state.restore(on_host(snapshot))
 
     def save_weights(self, snapshot: Snapshot, stem: Path) -> list[str]:
-        return weights.save(on_host(snapshot), stem, self.variables, self.models)
+        return weights.save(on_host(snapshot), stem, self.variables, self.models, self.state)
 
     def isolation(self) -> Isolation:
         return (
@@ -86,7 +86,7 @@ class TorchAdapter:
         return in_fork
 
     def replayer(self, snapshot: Snapshot) -> Replayer:
-        return Replayer(on_host(snapshot), self.variables, self.models, self._generators)
+        return Replayer(on_host(snapshot), self.variables, self.models, self.state, self._generators)
 
     def elements_of(self, tensor: Tensor) -> NDArray[Any] | None:
         return arrays.elements_of(tensor)

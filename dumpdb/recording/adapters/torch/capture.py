@@ -127,8 +127,8 @@ class Capture:
 
     def after_conversion(self, module: Module) -> None:
         for name, tensor in module._buffers.items():
-            if tensor is not None and (slot := self._steps.builder.made(tensor)):
-                self._on_new_buffer(module, name, tensor, slot)
+            if tensor is not None and self._steps.builder.made(tensor):
+                self._on_new_buffer(module, name, tensor)
 
     def fail(self, call: Call, arguments: Arguments) -> None:
         call.has_raised = True
@@ -201,12 +201,13 @@ class Capture:
             self._steps.history.uses_data.put(result, False)
         return is_literal
 
-    def _on_new_buffer(self, module: Module, name: str, tensor: Tensor, slot: Slot) -> None:
-        """An op has replaced a buffer, as `module.half()` does. If that spoils it, no write in place shows it."""
+    def _on_new_buffer(self, module: Module, name: str, tensor: Tensor) -> None:
+        """An assignment or `module.half()` has replaced a buffer. If that spoils it, no write in place shows it."""
         if (key := self._state.key_in(module, name)) and key not in self._spoiled_buffers and is_bad(tensor):
             self._spoiled_buffers.add(key)
-            self._steps.builder.add(Mark("write", slot, self._variables.name_of(key)))
-            self._steps.needs_snapshot = True
+            self._steps.needs_snapshot, builder = True, self._steps.builder
+            if builder.find(tensor):  # Otherwise a module has made it within a call.
+                builder.add(Mark("write", builder.take(tensor, []), key))
 
     def _add(self, builder: SegmentBuilder, call: Call, result: Any, is_container: bool = False) -> None:
         outputs = leaves(result)

@@ -89,7 +89,7 @@ class Mark:
 
     role: str  # loss, result, write, skip or raise.
     target: Slot | None = None
-    name: str = ""  # The subject of a result, or the name of the buffer that the tensor has replaced.
+    name: str = ""  # The subject of a result, or the key of the buffer that the tensor has replaced.
 
 
 Entry = Call | Gradients | Received | Mark

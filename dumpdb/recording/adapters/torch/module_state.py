@@ -31,7 +31,7 @@ def of_modules(
     variables: Variables,
     builder: SegmentBuilder,
     inputs: list[Slot],
-    on_new_buffer: Callable[[Module, str, Tensor, Slot], None],
+    on_new_buffer: Callable[[Module, str, Tensor], None],
 ) -> list[ModuleState]:
     """A tensor of the step that the program has put into a module is one more of the call's `inputs`."""
     settings, waiting, is_known = [], [root], variables.get
@@ -52,10 +52,10 @@ def of_modules(
             for name, tensor in tensors.items():
                 if tensor is None:
                     continue
+                if holder == "_buffers" and not is_known(tensor):
+                    on_new_buffer(module, name, tensor)
                 if not is_known(tensor) and (tensor.grad_fn or builder.has(tensor)) and type(tensor) is Tensor:
                     tensors[name] = builder.take(tensor, inputs)
-                    if holder == "_buffers":
-                        on_new_buffer(module, name, tensor, tensors[name])
                 elif (is_known(tensor) or variables.meet(tensor)) and not tensor.requires_grad:
                     frozen.append(tensor)
             if type(attributes[holder]) is dict:  # Those of a script module are views of its C++ object.

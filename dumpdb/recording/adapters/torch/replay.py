@@ -20,6 +20,7 @@ from dumpdb.recording.adapters.torch.generators import Generators
 from dumpdb.recording.adapters.torch.models import Models
 from dumpdb.recording.adapters.torch.module_state import ModuleStateSwap
 from dumpdb.recording.adapters.torch.pytree import leaves, mapped
+from dumpdb.recording.adapters.torch.state import State
 from dumpdb.recording.adapters.torch.tracing import NoCollectivesMode, Tracer
 from dumpdb.recording.adapters.torch.variables import Variable, Variables
 from dumpdb.recording.errors import UnreplayableError
@@ -81,17 +82,19 @@ class Replayer:
     """`generators` are those to leave as they were, which a forked process need not."""
 
     def __init__(
-        self, snapshot: HostSnapshot, variables: Variables, models: Models, generators: Generators | None
+        self, snapshot: HostSnapshot, variables: Variables, models: Models, state: State, generators: Generators | None
     ) -> None:
         self._swap, self._variables, self._models = ParameterSwap(snapshot, variables), variables, models
         self._generators, self._has_peers = generators, has_peers()
+        self._state = state
+        self._replaced: dict[str, Tensor] = {}  # The tensors that have taken the place of buffers, by their keys.
         self._tracer: Tracer | None = None
         self._values: dict[Slot, Tensor] = {}
         self._given: dict[Any, Tensor] = {}
         self._installed = ModuleStateSwap(self._resolve)
 
     def snapshot(self) -> HostSnapshot:
-        return self._swap.snapshot()
+        return self._swap.snapshot().updated({key: array_of(each, copy=True) for key, each in self._replaced.items()})
 
     def run(self, segment: Segment, trace: Trace | None = None) -> None:
         if self._tracer and self._tracer.trace is trace:
@@ -115,6 +118,8 @@ class Replayer:
                     self._set_gradients(entry)
                 elif isinstance(entry, Received):
                     self._receive(self._resolve(entry.target), entry.value, OpContext(stack=entry.stack))
+                elif entry.role == "write" and entry.target:
+                    self._replace_buffer(entry.name, self._resolve(entry.target))
                 elif self._tracer:
                     self._mark(entry, self._tracer)
         if self._tracer:
@@ -167,8 +172,26 @@ class Replayer:
         if tracer:
             tracer.outer_frame, tracer.outer_stack = sys._getframe(), call.stack
         stance = torch.compiler.set_stance("force_eager" if listener or call.escapes else "eager_on_recompile")
+        buffers = self._buffers_of(call)
         with stance, call.conditions.restored(), listener or nullcontext(), mode:
-            return call.function(*args, **kwargs)
+            result = call.function(*args, **kwargs)
+        for key, tensor in self._buffers_of(call).items():
+            if tensor is not buffers.get(key):
+                self._replace_buffer(key, tensor)
+        return result
+
+    def _buffers_of(self, call: Call) -> dict[str, Tensor]:
+        return {
+            key: tensor
+            for setting in call.settings
+            for name, tensor in getattr(setting.owner, "_buffers", {}).items()
+            if tensor is not None and (key := self._state.key_in(setting.owner, name))
+        }
+
+    def _replace_buffer(self, key: str, tensor: Tensor) -> None:
+        self._replaced[key] = tensor
+        if self._tracer:
+            self._tracer.add_write(key, self._variables.name_of(key), (self._tracer.output_of(tensor), None), NOWHERE)
 
     def _find_escapes(self, call: Call) -> None:
         """Autograd numbers its nodes as it did the first time only while no op is traced."""
@@ -220,8 +243,6 @@ class Replayer:
             tracer.trace.blame_guard(tracer.trace.bad_outputs())
         elif mark.role == "result":
             tracer.trace.mark_result(tracer.output_of(self._resolve(mark.target)), mark.name)
-        elif mark.role == "write":
-            tracer.add_write(mark.name, mark.name, (tracer.output_of(self._resolve(mark.target)), None), NOWHERE)
         else:
             tracer.trace.end_in(mark.role, tracer.output_of(self._resolve(mark.target)))
 

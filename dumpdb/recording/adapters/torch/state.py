@@ -47,15 +47,26 @@ class State:
                 self._sink.on_initial_value(key, found[key])
         return found
 
+    def snapshot(self) -> HostSnapshot:
+        return self._variables.snapshot(self._replaced())
+
+    def keyed_tensors(self) -> list[tuple[str, Tensor]]:
+        """Returns each tensor with its key in a snapshot. A replacement comes last again, with the key of its place."""
+        return [*((variable.key, tensor) for tensor, variable in self._variables.items()), *self._replaced().items()]
+
     def restore(self, snapshot: HostSnapshot) -> None:
         """Writes a snapshot into the variables. An optimizer's state that the failing step created begins at 0."""
-        for tensor, variable in self._variables.items():
-            if variable.key in snapshot.arrays and not tensor.is_inference():
-                values = tensor_of(snapshot.arrays[variable.key], tensor.device)
+        for key, tensor in self.keyed_tensors():
+            if key in snapshot.arrays and not tensor.is_inference():
+                values = tensor_of(snapshot.arrays[key], tensor.device)
                 tensor.data = tensor.data.copy_(values) if values.shape == tensor.shape else values
         for _, _, tensor in self._optimizer_state():
             if worst_value(tensor):
                 tensor.data.zero_()
+
+    def _replaced(self) -> dict[str, Tensor]:
+        """Returns the tensors that have taken the place of others, as in `self.mean = self.mean + x`."""
+        return {key: tensor for key, tensor in self._tensors().items() if not self._variables.is_key_of(key, tensor)}
 
     def _tensors(self) -> dict[str, Tensor]:
         found = {variable.key: tensor for tensor, variable in self._variables.items() if variable.is_trained}

@@ -1,6 +1,7 @@
 """The tensors that outlast a step and change in place: parameters, buffers and the state of optimizers."""
 
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -48,6 +49,9 @@ class Variables(WeakIdDict[Variable]):
             self._sink.on_initial_value(key, value)
         return key
 
+    def is_key_of(self, key: str, tensor: Tensor) -> bool:
+        return self._keys.get(tensor) == key
+
     def name_of(self, key: str) -> str:
         return next((variable.name for _, variable in self.items() if variable.key == key), key.partition("#")[0])
 
@@ -62,7 +66,7 @@ class Variables(WeakIdDict[Variable]):
         name, layer = naming or self._models.naming_of(tensor)
         variable = Variable(weakref.ref(tensor), self.key_of(tensor, name, naming is not None), name, layer)
         self.put(tensor, variable)
-        self._snapshots.add_variable(_to_copy(tensor, variable))
+        self._snapshots.add_variable(_to_copy(variable.key, tensor))
         if not naming and (tensor.is_floating_point() or tensor.is_complex()):
             self._trainable.append(variable)
         return variable
@@ -79,13 +83,17 @@ class Variables(WeakIdDict[Variable]):
             if (tensor := variable.tensor()) is not None and tensor.is_leaf and (gradient := tensor.grad) is not None
         }
 
-    def snapshot(self) -> HostSnapshot:
+    def snapshot(self, replaced: Mapping[str, Tensor]) -> HostSnapshot:
+        """Copies the variables. Each tensor in `replaced` is also kept under the key of the one that it replaced."""
         self.sweep()
         self._trainable = [variable for variable in self._trainable if variable.tensor() is not None]
-        return self._snapshots.take(
-            _to_copy(tensor, variable) for tensor, variable in self.items() if not tensor.is_meta
-        )
+        tensors = {variable.key: tensor for tensor, variable in self.items() if not tensor.is_meta}
+        aliases = {key: variable.key for key, tensor in replaced.items() if (variable := self.get(tensor))}
+        tensors |= {key: tensor for key, tensor in replaced.items() if key not in aliases}
+        snapshot = self._snapshots.take(_to_copy(key, tensor) for key, tensor in tensors.items())
+        snapshot.arrays |= {key: snapshot.arrays[own] for key, own in aliases.items() if own in snapshot.arrays}
+        return snapshot
 
 
-def _to_copy(tensor: Tensor, variable: Variable) -> VariableToCopy:
-    return VariableToCopy(variable.key, size_of(tensor), partial(array_of, tensor, copy=True))
+def _to_copy(key: str, tensor: Tensor) -> VariableToCopy:
+    return VariableToCopy(key, size_of(tensor), partial(array_of, tensor, copy=True))

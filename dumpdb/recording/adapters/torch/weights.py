@@ -11,24 +11,25 @@ from torch.nn import Module
 from dumpdb.recording.adapters.torch.arrays import tensor_of
 from dumpdb.recording.adapters.torch.models import Models, is_of_keras
 from dumpdb.recording.adapters.torch.replay import ParameterSwap
+from dumpdb.recording.adapters.torch.state import State
 from dumpdb.recording.adapters.torch.variables import Variables
 from dumpdb.recording.replay.snapshots import HostSnapshot
 
 
-def save(snapshot: HostSnapshot, stem: Path, variables: Variables, models: Models) -> list[str]:
+def save(snapshot: HostSnapshot, stem: Path, variables: Variables, models: Models, state: State) -> list[str]:
     """Saves a state_dict for each model in use, and returns a sentence on how to load it."""
+    arrays = {id(tensor): snapshot.arrays[key] for key, tensor in state.keyed_tensors() if key in snapshot.arrays}
 
     def good_value(value: Any) -> Any:
-        variable = variables.get(value)
-        if variable and variable.key in snapshot.arrays:
-            return tensor_of(snapshot.arrays[variable.key], "cpu")
+        if id(value) in arrays:
+            return tensor_of(arrays[id(value)], "cpu")
         return value.detach() if isinstance(value, Tensor) else value
 
     def state_dict(model: Module) -> dict[str, Any]:
-        state: dict[str, Any] = model.state_dict(keep_vars=True)
-        values = {id(value): good_value(value) for value in state.values()}  # Tied weights stay one tensor.
-        state.update({name: values[id(value)] for name, value in state.items()})
-        return state
+        named: dict[str, Any] = model.state_dict(keep_vars=True)
+        values = {id(value): good_value(value) for value in named.values()}  # Tied weights stay one tensor.
+        named.update({name: values[id(value)] for name, value in named.items()})
+        return named
 
     used = {name: model for name, model in models.roots.items() if any(map(variables.get, model.parameters()))}
     if keras_model := next((model for model in used.values() if is_of_keras(model) and hasattr(model, "fit")), None):
