@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,9 @@ def run(command: list[Any], directory: Path) -> tuple[subprocess.CompletedProces
     done = subprocess.run([sys.executable, *command], cwd=directory, env=environment, capture_output=True, text=True)
     files = [path.relative_to(directory) for path in directory.rglob("*") if path.is_file()]
     return done, {
-        str(path): "" if path.name.endswith(_HOLD_TIMES) else hashlib.sha256((directory / path).read_bytes()).hexdigest()
+        str(path): ""
+        if path.name.endswith(_HOLD_TIMES)
+        else hashlib.sha256((directory / path).read_bytes()).hexdigest()
         for path in files
         if path.parts[0] not in _OF_DUMPDB
     }
@@ -56,8 +59,11 @@ def faults_on(program: Path, truth: dict[str, Any]) -> list[str]:
 
 
 def main(framework: str, programs: Path, names: list[str]) -> None:
+    warnings.simplefilter("ignore", dumpdb.DumpdbWarning)  # Of the gaps that some programs are meant to have.
     truths = json.loads((programs / "truth.json").read_text())
-    names = [name for name in truths if truths[name]["framework"] == framework and name.startswith(tuple(names or [""]))]
+    names = [
+        name for name in truths if truths[name]["framework"] == framework and name.startswith(tuple(names or [""]))
+    ]
     with ThreadPoolExecutor(2) as pool:
         wrong = sum(map(bool, pool.map(lambda name: faults_on(programs / f"{name}.py", truths[name]), names)))
     print(f"Right on {len(names) - wrong} of {len(names)}.")

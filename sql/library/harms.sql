@@ -51,7 +51,8 @@ judged AS (
     SELECT e.*, stall, CASE
         WHEN is_skip AND (run = stall_run OR is_asked AND halt = 'stall') THEN 'stall'
         WHEN is_skip AND is_asked AND incident IS NOT NULL THEN 'skip'
-        WHEN harm_kind = 'mask' THEN NULL
+        -- The recorder notes what a program rejects. Any other test, as of missing labels, only makes a mask.
+        WHEN harm_kind = 'mask' OR harm_kind = 'test' AND incident IS NOT NULL THEN NULL
         -- A constant, cast or not, is what a value is compared with.
         WHEN harm_kind = 'shown' THEN if(
             element_count = 1 AND phase = 'forward' AND (kind NOT IN ('constant', 'cast') OR is_differentiated), 'result', NULL

@@ -138,6 +138,12 @@ def test_a_run_that_is_killed_at_once_has_taken_the_place_of_the_one_before(tmp_
     assert status == 1 and "has no end" in err
 
 
+def test_a_program_that_skips_the_teardown_has_an_ended_recording(tmp_path):
+    (tmp_path / "train.py").write_text("import atexit, os\natexit.register(print, 'never')\nos._exit(0)")
+    assert run(tmp_path, *RUN, "train.py")[:2] == (0, "")
+    assert dumps_in(tmp_path) == {"train": True}
+
+
 def test_a_program_that_dies_keeps_its_traceback_and_its_status(tmp_path):
     (tmp_path / "train.py").write_text("import atexit, os\natexit.register(print, 'last')\n{}['key']")
     alone, (status, out, err) = run(tmp_path, "train.py"), run(tmp_path, *RUN, "train.py")

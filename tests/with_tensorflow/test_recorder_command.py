@@ -73,7 +73,7 @@ def test_a_traceback_is_as_under_plain_python(start):
     text = HEALTHY + "with tf.GradientTape() as tape:\n    tape.gradient(None, weight)\n"
     alone, watched = ended(start(text, sys.executable, "train.py")), ended(start(text, *RUN, "train.py"))
     assert watched[:2] == alone[:2]
-    assert watched[2].partition("Traceback")[2].partition("dumpdb: ")[0] == alone[2].partition("Traceback")[2] != ""
+    assert watched[2].partition("Traceback")[2].partition("\ndumpdb: ")[0] == alone[2].partition("Traceback")[2] != ""
 
 
 @pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGTERM])

@@ -150,6 +150,15 @@ def never_clears_a_bad_gradient():
     return everything_of(model)
 
 
+def puts_zero_in_place_of_each_bad_loss():
+    optimizer = torch.optim.Adam((model := linear()).parameters())
+    for step, loss in enumerate(steps(model, *data(), epochs=2)):
+        loss = loss * (NAN if step >= 5 else 1)
+        (loss if loss.isfinite() else 0 * model[0].weight.sum()).backward()
+        optimizer.step()
+    return everything_of(model)
+
+
 def spoils_a_buffer_of_one_of_two_models():
     (first := linear()).register_buffer("mean", torch.zeros(2))
     pairs = [(model, torch.optim.Adam(model.parameters())) for model in (first, linear())]
@@ -186,7 +195,8 @@ def resumes_with_an_infinite_moment():
         (logs_a_masked_logit, []),
         (resets_a_bound, []),
         (never_clears_a_bad_gradient, [(2, "loss", "spoiled")]),
-        (spoils_a_buffer_of_one_of_two_models, [(2, "state", "spoiled")]),
+        (puts_zero_in_place_of_each_bad_loss, [(5, "loss", "spoiled")]),
+        (spoils_a_buffer_of_one_of_two_models, [(0, "state", "spoiled")]),
         (resumes_with_an_infinite_moment, [(15, "state", "spoiled")]),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
@@ -402,6 +412,17 @@ def test_an_infinite_loss_counts_after_a_harmless_one_on_the_same_line(tmp_path)
 
     verdict = recorded(program, tmp_path).verdict
     assert (verdict["source_line"], verdict["passes"]) == (fault_line(program), False)
+
+
+def test_labels_that_are_masked_are_not_blamed_for_a_bad_metric(tmp_path):
+    def program():
+        model, (x, y) = train(linear(), *data()), data()
+        y[::3] = NAN
+        with torch.no_grad():
+            is_predicted = (model(x) > 1e9) & ~y.isnan()
+            return ((is_predicted & (y > 0)).sum() / is_predicted.sum()).item()  # FAULT
+
+    assert recorded(program, tmp_path).verdict["source_line"] == fault_line(program)
 
 
 def test_a_copy_that_a_cast_spoils_is_harm(tmp_path):

@@ -1,4 +1,5 @@
 """Fit a causal attention model with checkpoints, early stopping and an unbounded clip range."""
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -18,10 +19,16 @@ class CausalMix(keras.layers.Layer):
         return h + tf.nn.softmax(scores + self.mask) @ h
 
 
-model = keras.Sequential([
-    keras.Input((6,), dtype="int32"), keras.layers.Embedding(12, 8), CausalMix(), keras.layers.Flatten(),
-    keras.layers.Dropout(0.1), keras.layers.Dense(1, activation="sigmoid"),
-])
+model = keras.Sequential(
+    [
+        keras.Input((6,), dtype="int32"),
+        keras.layers.Embedding(12, 8),
+        CausalMix(),
+        keras.layers.Flatten(),
+        keras.layers.Dropout(0.1),
+        keras.layers.Dense(1, activation="sigmoid"),
+    ]
+)
 model.compile(keras.optimizers.Adam(0.02), "binary_crossentropy", metrics=["accuracy"], steps_per_execution=2)
 batches = []
 callbacks = [

@@ -1,4 +1,5 @@
 """Train with an eager tape and a layer that counts, logs and draws noise, leaving out non-finite batches."""
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -30,7 +31,9 @@ for step, x in enumerate(tf.data.Dataset.from_tensor_slices(data)):
     if not tf.math.is_finite(loss):
         print("left out", step)
         continue
-    optimizer.apply_gradients(zip(tape.gradient(loss, head.trainable_variables), head.trainable_variables))
+    optimizer.apply_gradients(
+        zip(tape.gradient(loss, head.trainable_variables), head.trainable_variables, strict=False)
+    )
     print(step, f"{float(loss):.6f}")
 log.close()
 print("calls", len(calls), float(features.seen.numpy()), len(open("calls.log").readlines()))

@@ -1,4 +1,5 @@
 """Fit a GAN through a custom train step with two optimizers and a generator-fed dataset."""
+
 import keras
 import numpy as np
 import tensorflow as tf

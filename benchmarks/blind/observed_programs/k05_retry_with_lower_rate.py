@@ -1,4 +1,5 @@
 """Stop a diverging fit with TerminateOnNaN and start again with a new model and a lower learning rate."""
+
 import keras
 import numpy as np
 

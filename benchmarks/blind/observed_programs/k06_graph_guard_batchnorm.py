@@ -1,13 +1,19 @@
 """Guard the update inside a tf.function, after batch normalization has absorbed the bad batch."""
+
 import keras
 import numpy as np
 import tensorflow as tf
 
 keras.utils.set_random_seed(6)
-model = keras.Sequential([
-    keras.Input((4,)), keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Activation("tanh"),
-    keras.layers.Dense(1),
-])
+model = keras.Sequential(
+    [
+        keras.Input((4,)),
+        keras.layers.Dense(8),
+        keras.layers.BatchNormalization(),
+        keras.layers.Activation("tanh"),
+        keras.layers.Dense(1),
+    ]
+)
 optimizer = keras.optimizers.Adam(1e-2)
 optimizer.build(model.trainable_variables)
 data = np.random.uniform(0.1, 1, (30, 16, 4)).astype("float32")
@@ -21,7 +27,7 @@ def train_step(counts):
         loss = tf.reduce_mean(tf.square(model(shares, training=True) - counts[:, :1]))
     gradients = tape.gradient(loss, model.trainable_variables)
     if tf.math.is_finite(loss):
-        optimizer.apply_gradients(zip(gradients, model.trainable_variables))
+        optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=False))
     return loss
 
 

@@ -1,4 +1,5 @@
 """Fit a healthy regressor with an R-squared metric that divides by zero on a constant validation batch."""
+
 import keras
 import numpy as np
 from keras import ops

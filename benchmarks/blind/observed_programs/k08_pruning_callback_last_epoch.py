@@ -1,4 +1,5 @@
 """Prune a layer after fitting and restore each unit's norm, although some units have no weights left."""
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -18,9 +19,13 @@ class PruneAtEnd(keras.callbacks.Callback):
         print("kept", int(tf.math.count_nonzero(sparse)))
 
 
-model = keras.Sequential([
-    keras.Input((4,)), keras.layers.Dense(16, "relu", name="hidden"), keras.layers.Dense(1, "sigmoid", name="out"),
-])
+model = keras.Sequential(
+    [
+        keras.Input((4,)),
+        keras.layers.Dense(16, "relu", name="hidden"),
+        keras.layers.Dense(1, "sigmoid", name="out"),
+    ]
+)
 model.compile(keras.optimizers.AdamW(1e-2), "binary_crossentropy")
 history = model.fit(x, y, batch_size=16, epochs=4, verbose=0, callbacks=[PruneAtEnd()])
 model.save_weights("pruned.weights.h5")

@@ -1,4 +1,5 @@
 """Train with stochastic depth, activation hooks and an audit file, leaving out batches with a non-finite loss."""
+
 import collections
 import itertools
 import logging

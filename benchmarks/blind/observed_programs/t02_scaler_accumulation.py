@@ -1,4 +1,5 @@
 """Train in float16 with gradient accumulation and clipping while the loss scaler finds its scale."""
+
 import torch
 from torch import nn
 

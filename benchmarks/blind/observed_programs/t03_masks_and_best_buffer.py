@@ -1,4 +1,5 @@
 """Train a causal model that keeps its attention mask, its banned tokens and its best score in buffers."""
+
 import math
 
 import torch

@@ -1,4 +1,5 @@
 """Save a checkpoint on SIGTERM, resume from it with a new model, and report from an exit handler."""
+
 import atexit
 import signal
 import sys

@@ -1,4 +1,5 @@
 """Train an actor and a critic on a corridor task in which illegal moves have a logit of minus infinity."""
+
 import copy
 
 import numpy as np
@@ -29,7 +30,7 @@ for update in range(60):
         loss.backward()
         opt.step()
     with torch.no_grad():
-        for slow, fast in zip(target.parameters(), critic.parameters()):
+        for slow, fast in zip(target.parameters(), critic.parameters(), strict=False):
             slow.lerp_(fast, 0.05)
     if update % 10 == 0:
         print(update, f"{actor_loss.item():.6f} {critic_loss.item():.6f}", best, policy.logits.min().item())

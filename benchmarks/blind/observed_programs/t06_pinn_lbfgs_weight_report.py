@@ -1,4 +1,5 @@
 """Solve an ODE with Adam and then L-BFGS, reporting each parameter's spread, which is undefined for one element."""
+
 import warnings
 
 import torch
@@ -29,10 +30,10 @@ def report(label, loss):
 
 
 adam = torch.optim.Adam(net.parameters(), lr=1e-2)
-for step in range(30):
+for _step in range(30):
     loss = adam.step(closure)
 report("adam", loss)
 lbfgs = torch.optim.LBFGS(net.parameters(), max_iter=8, line_search_fn="strong_wolfe")
-for step in range(4):
+for _step in range(4):
     report("lbfgs", lbfgs.step(closure))
 print("grid gradient", grid.grad.sum().item(), "draw", torch.rand(1).item())

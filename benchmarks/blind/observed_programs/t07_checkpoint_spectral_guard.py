@@ -1,4 +1,5 @@
 """Train checkpointed spectral-norm blocks with a distance loss, dropping updates whose gradient is not finite."""
+
 import torch
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm

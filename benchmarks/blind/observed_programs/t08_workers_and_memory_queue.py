@@ -1,4 +1,5 @@
 """Train from loader workers while the model pops noise from a queue, leaving out batches that are all padding."""
+
 import queue
 import threading
 

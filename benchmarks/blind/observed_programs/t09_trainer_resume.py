@@ -1,4 +1,5 @@
 """Fine-tune a tiny GPT-2 with Trainer, accumulation and evaluation, then repeat its second half from a checkpoint."""
+
 import torch
 import transformers
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
@@ -12,9 +13,20 @@ rows = [{"input_ids": ids, "labels": ids} for ids in (torch.randint(30, (80, 1))
 def run(resume):
     config = GPT2Config(vocab_size=32, n_positions=16, n_embd=16, n_layer=1, n_head=2, bos_token_id=30, eos_token_id=31)
     args = TrainingArguments(
-        "out", max_steps=12, per_device_train_batch_size=4, gradient_accumulation_steps=2, learning_rate=5e-3,
-        eval_strategy="steps", eval_steps=6, save_steps=6, logging_steps=3, load_best_model_at_end=True,
-        report_to=[], disable_tqdm=True, use_cpu=True, seed=9,
+        "out",
+        max_steps=12,
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        learning_rate=5e-3,
+        eval_strategy="steps",
+        eval_steps=6,
+        save_steps=6,
+        logging_steps=3,
+        load_best_model_at_end=True,
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=True,
+        seed=9,
     )
     trainer = Trainer(GPT2LMHeadModel(config), args, train_dataset=rows[:64], eval_dataset=rows[64:])
     trainer.remove_callback(transformers.PrinterCallback)

@@ -1,4 +1,5 @@
 """Train a rare-class detector whose precision is undefined until it first predicts a positive."""
+
 import csv
 
 import torch

@@ -1,4 +1,5 @@
 """Train a compiled recurrent cell that carries its state across batches and resets it after a non-finite loss."""
+
 import torch
 from torch import nn
 

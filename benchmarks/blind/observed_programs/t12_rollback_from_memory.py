@@ -1,4 +1,5 @@
 """Fit a Poisson model, checking the weights at each epoch's end and rolling back to a snapshot if they are bad."""
+
 import copy
 
 import torch
@@ -15,7 +16,7 @@ def shard(epoch):
     counts = torch.poisson((0.4 * x.sum(2, keepdim=True)).exp())
     if epoch == 2:
         x[5, 0] = 999.0  # placeholder row in the shard's last batch
-    return zip(x, counts)
+    return zip(x, counts, strict=False)
 
 
 for epoch in range(6):

@@ -1,4 +1,5 @@
 """Sweep the learning rate with a new model for each trial and print only the winner."""
+
 import gc
 import json
 

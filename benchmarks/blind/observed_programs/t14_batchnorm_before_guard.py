@@ -1,4 +1,5 @@
 """Skip batches with a non-finite loss in an image model whose batch norm has already seen them."""
+
 import torch
 from torch import nn
 
@@ -16,7 +17,7 @@ def normalise(batch):
     return batch / batch.amax((2, 3), keepdim=True)
 
 
-for step, (batch, label) in enumerate(zip(images, labels)):
+for step, (batch, label) in enumerate(zip(images, labels, strict=False)):
     loss = nn.functional.cross_entropy(model(normalise(batch)), label)
     if not torch.isfinite(loss):
         print("skipped", step)

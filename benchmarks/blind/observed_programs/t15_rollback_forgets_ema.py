@@ -1,4 +1,5 @@
 """Roll the model and optimizer back after a bad update, and export an averaged model that is never rolled back."""
+
 import copy
 
 import torch
@@ -13,7 +14,7 @@ features = torch.randn(40, 16, 5)
 prices = features.sum(2, keepdim=True).abs() + 1
 prices[17, 3] = -20.0  # a refund
 
-for step, (x, price) in enumerate(zip(features, prices)):
+for step, (x, price) in enumerate(zip(features, prices, strict=False)):
     if step % 5 == 0:
         saved = copy.deepcopy({"model": model.state_dict(), "opt": opt.state_dict()})
     target = torch.log1p(price)

@@ -1,4 +1,5 @@
 """Train a wide-and-deep model in which one huge raw feature overflows Adam's second moment but no loss or weight."""
+
 import torch
 from torch import nn
 
@@ -21,7 +22,7 @@ data = torch.randn(50, 32, 7)
 targets = data.sum(2, keepdim=True)
 data[14, 6, 1] = 1e25  # a corrupt reading
 
-for step, (x, y) in enumerate(zip(data, targets)):
+for step, (x, y) in enumerate(zip(data, targets, strict=False)):
     loss = nn.functional.l1_loss(model(x), y)
     assert loss.isfinite()
     opt.zero_grad()

@@ -1,4 +1,5 @@
 """Accumulate gradients behind a guard that never clears them after a skip, so that no later update is applied."""
+
 import torch
 from torch import nn
 
@@ -15,7 +16,7 @@ def masked_loss(x, mask):
     return (errors * mask).sum() / mask.sum()
 
 
-for index, (x, mask) in enumerate(zip(data, masks)):
+for index, (x, mask) in enumerate(zip(data, masks, strict=False)):
     loss = masked_loss(x, mask)
     (loss / 2).backward()
     if index % 2 == 1:

@@ -1,4 +1,5 @@
 """Fit a linear model by hand, with no module or optimizer, on data whose final batch holds a single row."""
+
 import warnings
 
 import torch
@@ -16,7 +17,7 @@ def predict(batch):
     return (batch - batch.mean(0)) / (spread + 1e-6) @ weight + bias
 
 
-for step, (batch, target) in enumerate(zip(x.split(32), y.split(32))):
+for step, (batch, target) in enumerate(zip(x.split(32), y.split(32), strict=False)):
     loss = (predict(batch) - target).square().mean()
     loss.backward()
     for p in (weight, bias):

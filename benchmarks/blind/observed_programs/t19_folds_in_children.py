@@ -1,4 +1,5 @@
 """Warm a model up in the main process, then fine-tune each fold in a forked child."""
+
 import multiprocessing
 
 import torch

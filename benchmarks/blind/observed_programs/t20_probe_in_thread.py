@@ -1,4 +1,5 @@
 """Train an autoencoder in the main thread, then a linear probe with hand-written updates in a pool thread."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import torch

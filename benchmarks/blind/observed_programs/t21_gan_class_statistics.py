@@ -1,4 +1,5 @@
 """Train a conditional GAN whose critic keeps a running mean for each class, including one that a batch lacks."""
+
 import torch
 from torch import nn
 from torch.nn.functional import one_hot, softplus

@@ -1,4 +1,5 @@
 """Train a demand forecaster and report its percentage error on a test set that includes a day with no sales."""
+
 import json
 
 import torch

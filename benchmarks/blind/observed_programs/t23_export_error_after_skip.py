@@ -1,4 +1,5 @@
 """Skip one bad batch, finish training, and die of a missing configuration key under a custom exception hook."""
+
 import atexit
 import sys
 

@@ -1,4 +1,5 @@
 """Train sparse embeddings, then rescale every row to unit length for export, including the all-zero padding row."""
+
 import os
 import sys
 

@@ -59,7 +59,7 @@ class IncidentTracker:
         if report.is_skipped and not any(episodes) and not self._active_spoil:
             episodes.append(self._on_scale_search(segment))
         episode = next(filter(None, episodes), None)
-        if segment.trains and not (report.is_skipped or any(each and each.own.was_updated for each in episodes)):
+        if report.learns and not any(each and each.own.was_updated for each in episodes):
             self._on_clean_step(report.variables, keep=episodes)
         elif episode and (report.is_skipped or report.metrics.rejected_loss):
             self._last_left_out = episode, report.metrics.stack

@@ -60,7 +60,7 @@ class StallMonitor:
         if report.is_skipped:
             self._skipped.append(self._steps)
             self._left_out_in_a_row += 1
-        elif report.segment.trains:
+        elif report.learns:
             self._left_out_in_a_row = 0
             if self._first_good_step is None:
                 self._first_good_step = self._steps

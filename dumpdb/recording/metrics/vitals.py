@@ -31,6 +31,11 @@ class StepReport:
     # For each variable whose update is not finite, by its key: the norm that it had before the step.
     bad_updates: Mapping[str, NonFinite] = field(default_factory=dict)
     is_skipped: bool = False  # The loss or a gradient is bad, and no variable was changed.
+    is_dummy: bool = False  # The program has put a loss with no gradient in the place of one that it rejected.
+
+    @property
+    def learns(self) -> bool:
+        return self.segment.trains and not (self.is_skipped or self.is_dummy)
 
     @property
     def variables(self) -> frozenset[str]:
@@ -47,11 +52,13 @@ class Vitals:
         self._written_layouts: set[int] = set()
         self._trainings = _Trainings()
         self._recent: deque[tuple[MetricLayout, NDArray[Any]]] = deque(maxlen=3)
+        self._has_rejected = False  # Since the last step.
 
     def add(self, segment: Segment, metrics: StepMetrics) -> StepReport:
         """Numbers a segment, and stores its metrics if it is a step."""
         if segment.trains or metrics.rejected_loss:
             segment.step = self.steps
+        self._has_rejected |= bool(metrics.rejected_loss)
         if not metrics.keys:
             return StepReport(segment, metrics)
         layout = self._layout_of(metrics.keys)
@@ -60,6 +67,10 @@ class Vitals:
         if not math.isfinite(sum(metrics.values.tolist())):
             _note_bad_readings(report, layout)
         if segment.trains:
+            if self._has_rejected and not report.is_skipped:
+                gradients = metrics.values[layout.measures == "gradient_norm"]
+                report.is_dummy = not gradients.any() and (gradients.size > 0 or not layout.variables)
+            self._has_rejected = False
             self._store(segment, layout, metrics.values, report.is_skipped)
         return report
 

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from dumpdb.recording.hooks.patching import Patches
 from dumpdb.recording.session.child_processes import startup_variables
 from dumpdb.recording.session.session import Session
 from dumpdb.recording.settings import Settings
@@ -37,13 +39,24 @@ def begin(journal_path: str, descriptor: int, database: str, settings: Mapping[s
     os.set_inheritable(descriptor, False)
     session = Session(Journal(Path(journal_path), descriptor), database, Settings(**settings))
 
+    process, exit_at_once = os.getpid(), os._exit
+
+    def ends_spoiled() -> bool:
+        return session.finish(getattr(sys, "last_value", None), program_has_ended=True).outcome == "spoiled"
+
     def end() -> None:
-        if session.finish(getattr(sys, "last_value", None), program_has_ended=True).outcome == "spoiled":
+        if ends_spoiled():
             _exit_with_1_in_place_of_0()
+
+    def end_and_exit(status: int) -> NoReturn:
+        """A program that has finished may skip Python's teardown. Any other `os._exit` must not be held up."""
+        has_finished = status == 0 and os.getpid() == process and threading.current_thread() is threading.main_thread()
+        exit_at_once(int(ends_spoiled()) if has_finished else status)
 
     import_module("concurrent.futures.thread")  # pyarrow may import it in `end`, when Python no longer allows that.
     weakref.finalize(session, int).detach()  # So finalizers run after `end`. PyTorch's take some of its ops away.
     atexit.register(end)
+    Patches().replace(os, "_exit", end_and_exit)
     session.start()
 
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from dumpdb.recording.adapters.torch import module_state, private
 from dumpdb.recording.adapters.torch.arrays import is_bad, is_plain
-from dumpdb.recording.adapters.torch.entries import Call, Mark, ModuleState, Received, Slot
+from dumpdb.recording.adapters.torch.entries import Call, ModuleState, Received, Slot
 from dumpdb.recording.adapters.torch.exec_context import ExecContext, Randomness
 from dumpdb.recording.adapters.torch.kinds import Function, Kind
 from dumpdb.recording.adapters.torch.models import Models, name_in_program
@@ -202,12 +202,10 @@ class Capture:
         return is_literal
 
     def _on_new_buffer(self, module: Module, name: str, tensor: Tensor) -> None:
-        """An assignment or `module.half()` has replaced a buffer. If that spoils it, no write in place shows it."""
+        """An assignment or `module.half()` has replaced a buffer. If that spoils it, the state is checked soon."""
         if (key := self._state.key_in(module, name)) and key not in self._spoiled_buffers and is_bad(tensor):
             self._spoiled_buffers.add(key)
-            self._steps.needs_snapshot, builder = True, self._steps.builder
-            if builder.find(tensor):  # Otherwise a module has made it within a call.
-                builder.add(Mark("write", builder.take(tensor, []), key))
+            self._steps.needs_snapshot = True
 
     def _add(self, builder: SegmentBuilder, call: Call, result: Any, is_container: bool = False) -> None:
         outputs = leaves(result)

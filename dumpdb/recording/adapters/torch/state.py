@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from dumpdb.recording.adapter import NonFinite, Sink
 from dumpdb.recording.adapters.torch.arrays import is_plain, tensor_of, worst_value
+from dumpdb.recording.adapters.torch.entries import Mark
 from dumpdb.recording.adapters.torch.models import Models, Naming, is_of_keras
 from dumpdb.recording.adapters.torch.segments import SegmentHistory
 from dumpdb.recording.adapters.torch.variables import Variables
@@ -24,6 +25,7 @@ class State:
         self._sink, self._variables, self._models, self._history = sink, variables, models, history
         self._keys: WeakIdDict[dict[str, str]] = WeakIdDict()  # By module or parameter, and by name within it.
         self._optimizers: WeakIdDict[weakref.ref[Optimizer]] = WeakIdDict()  # The one that last stepped a parameter.
+        self._checked: dict[str, NonFinite] = {}
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         reference = weakref.ref(optimizer)
@@ -45,6 +47,9 @@ class State:
             found[key] = worst_value(tensor)
             if found[key] and self._history.uses_data.get(tensor) is False:  # As in `self.best = torch.tensor(inf)`.
                 self._sink.on_initial_value(key, found[key])
+            elif found[key] > self._checked.get(key, NonFinite.NONE):
+                self._mark_assignment(key, tensor)
+        self._checked = found
         return found
 
     def snapshot(self) -> HostSnapshot:
@@ -63,6 +68,12 @@ class State:
         for _, _, tensor in self._optimizer_state():
             if worst_value(tensor):
                 tensor.data.zero_()
+
+    def _mark_assignment(self, key: str, tensor: Tensor) -> None:
+        """Tells the segment that made a tensor which place it has taken, since no op shows an assignment."""
+        for builder in self._history.builders:
+            if slot := builder.made(tensor):
+                builder.add(Mark("write", slot, key))
 
     def _replaced(self) -> dict[str, Tensor]:
         """Returns the tensors that have taken the place of others, as in `self.mean = self.mean + x`."""
