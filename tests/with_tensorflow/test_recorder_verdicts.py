@@ -92,7 +92,7 @@ def test_the_last_good_weights_are_those_before_the_failing_step(tmp_path):
 
 
 def test_the_last_good_weights_of_a_custom_loop_are_saved_by_name(tmp_path):
-    recorded(lambda: loops.function(lambda: network(layers.Lambda(logarithm)), *spoiled()), tmp_path)
+    recorded(lambda: loops.function(lambda: network(layers.Lambda(logarithm)), *spoiled())[1], tmp_path)
     saved = np.load(tmp_path / "last_good.npz")
     assert saved["net/hidden/kernel"].shape == (6, 8)
     assert all(np.isfinite(each).all() for each in saved.values())
@@ -270,7 +270,8 @@ def sometimes_fails():
 def test_a_step_that_cannot_be_run_again_says_so_and_what_to_do(tmp_path):
     outcome = recorded(sometimes_fails, tmp_path)
     assert outcome.is_harmed and not outcome.verdict["passes"]
-    assert "In step 2 the loss is NaN. It cannot be run again: what its op PyFunc gave is lost." in outcome.said
+    assert "In step 2 the loss is NaN." in outcome.said
+    assert "It cannot be run again: what its op PyFunc gave is lost." in outcome.said
     assert "--record" in outcome.said
 
 

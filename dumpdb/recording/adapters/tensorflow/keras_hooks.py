@@ -20,6 +20,7 @@ from dumpdb.recording.adapters.tensorflow.private import Tensor
 from dumpdb.recording.hooks.patching import hide_frame
 
 _UNNAMED = re.compile(r"(input_layer|keras_tensor)(_[0-9]+)?(CLONE)*")
+_EPOCH_RESULTS = "_get_metrics_result_or_logs"  # It repeats the results of the last batch.
 
 
 class KerasHooks:
@@ -48,6 +49,22 @@ class KerasHooks:
         for optimizer in (BaseOptimizer, keras.optimizers.LossScaleOptimizer):
             wrap(optimizer, "scale_loss", after=self._on_scaled_loss)
         wrap(keras.Function, "_run_through_graph", before=self._on_inputs)
+        for owner in keras.Model.__mro__:
+            if _EPOCH_RESULTS in vars(owner):
+                self._leave_unwatched(owner, _EPOCH_RESULTS)
+
+    def _leave_unwatched(self, owner: type, name: str) -> None:
+        original = getattr(owner, name)
+
+        def unwatched(*args: Any, **kwargs: Any) -> Any:
+            try:
+                with self._adapter.guard:
+                    return original(*args, **kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+
+        self._adapter.patches.replace(owner, name, unwatched)
 
     def _on_epoch(self, _: None, callbacks: Any, epoch: int, logs: Any = None) -> None:
         self._steps.epoch = epoch
