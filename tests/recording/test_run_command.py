@@ -140,14 +140,15 @@ def test_a_run_that_is_killed_at_once_has_taken_the_place_of_the_one_before(tmp_
 
 def test_a_program_that_skips_the_teardown_has_an_ended_recording(tmp_path):
     (tmp_path / "train.py").write_text("import atexit, os\natexit.register(print, 'never')\nos._exit(0)")
-    assert run(tmp_path, *RUN, "train.py")[:2] == (0, "")
-    assert dumps_in(tmp_path) == {"train": True}
+    status, out, err = run(tmp_path, *RUN, "train.py")
+    assert (status, out) == (0, "")
+    assert "saw no training" in err and "has no end" not in err
 
 
 def test_a_program_that_dies_keeps_its_traceback_and_its_status(tmp_path):
     (tmp_path / "train.py").write_text("import atexit, os\natexit.register(print, 'last')\n{}['key']")
     alone, (status, out, err) = run(tmp_path, "train.py"), run(tmp_path, *RUN, "train.py")
-    assert (status, out, err.partition("\ndumpdb: ")[0]) == alone
+    assert (status, out, err.partition("dumpdb: ")[0]) == alone
     assert "the program died of KeyError: 'key'" in run(tmp_path, "-m", "dumpdb", "why")[1]
 
 

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,15 @@ def steps(model, x, y, epochs=1):
     for features, target in batches(x, y, epochs):
         model.zero_grad()
         yield mse_loss(model(features), target)
+
+
+class Gaussian(nn.Module):
+    def __init__(self, mean):
+        super().__init__()
+        self.mean = mean
+
+    def forward(self, x, y):
+        return torch.distributions.Normal(self.mean(x), 1).log_prob(y).mean()
 
 
 def skips_by_its_loss():
@@ -127,6 +137,54 @@ def trains_within_a_module():
     return Explainer()(linear().requires_grad_(False), data()[0]).tolist()
 
 
+def catches_the_error_of_a_distribution():
+    optimizer = torch.optim.Adam((model := linear()).parameters())
+    for features, target in batches(*spoiled_data(), 1):
+        optimizer.zero_grad()
+        with contextlib.suppress(ValueError):
+            (-Gaussian(model)(features, target)).backward()
+            optimizer.step()
+    return everything_of(model)
+
+
+def only_compares_its_validation_loss():
+    model, best = linear(), INF
+    for x, y in (data(), spoiled_data(), data()):
+        train(model, *data(), epochs=1)
+        with torch.no_grad():
+            best = min(best, mse_loss(model(x), y))
+    return best
+
+
+def keeps_nested_optimizer_state():
+    class Tracking(torch.optim.SGD):
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                self.state[each].setdefault("sums", [torch.zeros_like(each)])[0].add_(each.grad**40)
+
+    return everything_of(train(model := linear(), *spoiled_data(1e3), optimizer=Tracking(model.parameters()), epochs=1))
+
+
+def looks_at_its_locals():
+    settings = locals()
+
+    def frees_its_data():
+        held = weakref.ref(x := data()[0])
+        train(linear(), x, data()[1], epochs=1)
+        del x
+        return held() is None
+
+    return frees_its_data(), list(settings)
+
+
+def sets_a_default_device():
+    torch.set_default_device("cpu")
+    model = train(linear(), *data(), epochs=1)
+    torch.set_default_device(None)
+    with torch.device("cpu"):
+        return everything_of(train(model, *data(), epochs=1))
+
+
 def logs_a_masked_logit():
     model, (x, y), logged = linear(), data(), []
     for _ in range(3):
@@ -192,11 +250,16 @@ def resumes_with_an_infinite_moment():
         (rolls_back, [(5, "loss", "recovered")]),
         (prunes_a_trial, [(5, "loss", "recovered")]),
         (trains_within_a_module, []),
+        (catches_the_error_of_a_distribution, [(5, "loss", "skipped")]),
+        (only_compares_its_validation_loss, [(None, "metric", "recovered")]),
+        (keeps_nested_optimizer_state, [(5, "state", "spoiled")]),
+        (looks_at_its_locals, []),
+        (sets_a_default_device, []),
         (logs_a_masked_logit, []),
         (resets_a_bound, []),
         (never_clears_a_bad_gradient, [(2, "loss", "spoiled")]),
         (puts_zero_in_place_of_each_bad_loss, [(5, "loss", "spoiled")]),
-        (spoils_a_buffer_of_one_of_two_models, [(0, "state", "spoiled")]),
+        (spoils_a_buffer_of_one_of_two_models, [(1, "state", "spoiled")]),
         (resumes_with_an_infinite_moment, [(15, "state", "spoiled")]),
     ],
     ids=lambda each: getattr(each, "__name__", ""),

@@ -102,8 +102,8 @@ class Calls:
         self._running = self._capture.begin_op(function, about, args, kwargs)
         return self._running
 
-    def fail(self, call: Call, arguments: Arguments) -> None:
-        self._capture.fail(call, arguments)
+    def fail(self, call: Call, arguments: Arguments, error: BaseException) -> None:
+        self._capture.fail(call, arguments, error)
 
     def end_op(self, call: Call | None, function: Any, about: Function, arguments: Arguments, result: Any) -> None:
         self._capture.end_op(call, function, about, arguments, result)

@@ -20,10 +20,11 @@ from dumpdb.recording.adapters.torch.kinds import Function, Kind
 from dumpdb.recording.adapters.torch.models import Models, name_in_program
 from dumpdb.recording.adapters.torch.op_context import stack_of
 from dumpdb.recording.adapters.torch.pytree import leaves, mapped
-from dumpdb.recording.adapters.torch.segments import Origin, SegmentBuilder
+from dumpdb.recording.adapters.torch.segments import Origin, SegmentBuilder, mark_assignment
 from dumpdb.recording.adapters.torch.state import State
 from dumpdb.recording.adapters.torch.steps import Steps
 from dumpdb.recording.adapters.torch.variables import Variables
+from dumpdb.recording.metrics.nan_errors import is_about_a_bad_value
 
 _TRIAL_CALLS = 3  # After so many calls it is known whether a function draws from Python's or NumPy's generator.
 _MOST_SET_UP_OPS = 1000
@@ -68,6 +69,10 @@ class Capture:
             self._add(steps.builder, call, result, is_container=kind is Kind.FILL and not is_literal)
             if kind is Kind.BACKWARD:
                 self._end_backward(call, args, kwargs, result)
+            elif about.ranks:
+                for tensor in leaves(arguments):
+                    if tensor.numel() == 1:
+                        steps.results.read(tensor)
             elif kind is Kind.TEST or about.compares:
                 for tensor in leaves(arguments):
                     steps.results.test(tensor)
@@ -130,10 +135,12 @@ class Capture:
             if tensor is not None and self._steps.builder.made(tensor):
                 self._on_new_buffer(module, name, tensor)
 
-    def fail(self, call: Call, arguments: Arguments) -> None:
+    def fail(self, call: Call, arguments: Arguments, error: BaseException) -> None:
         call.has_raised = True
         self._steps.has_graph |= call.conditions.has_grad
         self._steps.builder.add(call)
+        if call.conditions.has_grad and is_about_a_bad_value(error):
+            self._steps.results.on_refusal(call.stack)
         self.has_failed_on_bad_input = any(each.isnan().any() for each in leaves(arguments) if is_bad(each))
 
     def _belongs_in_segment(self, kind: Kind, tensors: list[Tensor]) -> bool:
@@ -206,6 +213,7 @@ class Capture:
         if (key := self._state.key_in(module, name)) and key not in self._spoiled_buffers and is_bad(tensor):
             self._spoiled_buffers.add(key)
             self._steps.needs_snapshot = True
+            mark_assignment((self._steps.builder, *self._steps.history.builders), key, tensor)
 
     def _add(self, builder: SegmentBuilder, call: Call, result: Any, is_container: bool = False) -> None:
         outputs = leaves(result)

@@ -112,7 +112,7 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
         except BaseException as error:
             hide_frame(error)
             if call:
-                self._guard.run(self._calls.fail, call, (args, kwargs))
+                self._guard.run(self._calls.fail, call, (args, kwargs), error)
             raise
         finally:
             if is_heard:
@@ -172,7 +172,7 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
             except BaseException as error:
                 hide_frame(error)
                 if call and call.begun:
-                    self._guard.run(self._calls.fail, call.begun.call, (args, kwargs))
+                    self._guard.run(self._calls.fail, call.begun.call, (args, kwargs), error)
                 raise
             finally:
                 if call:

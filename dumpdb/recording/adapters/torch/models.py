@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from dumpdb.recording.adapters.torch.op_context import frames_of_program
+from dumpdb.recording.adapters.torch.op_context import frames_of_program, locals_of
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
@@ -133,7 +133,8 @@ def _outermost(models: list[tuple[str, Module]]) -> list[tuple[str, Module]]:
 
 def _values_in_sight(innermost: FrameType) -> Iterator[tuple[str, Any]]:
     """The user's own names come first, and the outermost of those."""
-    spaces = {id(space): space for frame in frames_of_program(innermost) for space in (frame.f_locals, frame.f_globals)}
+    frames = frames_of_program(innermost)
+    spaces = {id(space): space for frame in frames for space in (locals_of(frame), frame.f_globals)}
     named = [pair for space in spaces.values() for pair in list(space.items())]
     yield from ((name, value) for name, value in named if name != "self")
     yield from ((name, value) for name, value in named if name == "self")

@@ -72,9 +72,10 @@ def of_optimizer(optimizer: Optimizer, variables: Variables) -> ModuleState:
     attributes["state"] = {owner: state.copy() for owner, state in optimizer.state.items() if type(state) is dict}
     for owner, state in attributes["state"].items():
         for name, value in state.items():
-            if isinstance(value, Tensor) and not variables.get(value):
-                known = variables.get(owner)
-                variables.meet(value, Naming(f"{known.name if known else 'optimizer'}.{name}"))
+            for tensor in leaves(value):
+                if not variables.get(tensor):
+                    known = variables.get(owner)
+                    variables.meet(tensor, Naming(f"{known.name if known else 'optimizer'}.{name}"))
     if "found_inf" in attributes:  # A scaler hands these to a fused optimizer.
         attributes = _with_own_numbers(attributes)
     return ModuleState(optimizer, attributes)

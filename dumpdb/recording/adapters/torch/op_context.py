@@ -1,6 +1,9 @@
 """Reads an op's module, phase and source line off Python's stack."""
 
+import inspect
 import re
+import sys
+from collections.abc import Mapping
 from enum import Enum, auto
 from pathlib import PurePath
 from types import CodeType, FrameType
@@ -26,6 +29,7 @@ _PATTERNS = {
     _Role.BACKWARD: r".*/torch/autograd/graph\.py:_engine_run_backward",
     _Role.UPDATE: r".*/torch/optim/optimizer\.py:wrapper",
 }
+_USE_LOCALS = {"locals", "vars", "eval", "exec"}
 _PROGRAM = (_Role.USER, _Role.LIBRARY)
 _roles: dict[int, tuple[_Role, CodeType]] = {}  # To hash code would take longer than to run an op.
 
@@ -72,6 +76,22 @@ def frames_of_program(frame: FrameType | None) -> list[FrameType]:
             others.append(frame)
         frame = frame.f_back
     return [*reversed(users), *reversed(others)]
+
+
+def locals_of(frame: FrameType) -> Mapping[str, Any]:
+    """Returns a frame's variables, and leaves no trace of having read them.
+
+    Before Python 3.13 a function's `f_locals` is a copy that stays with the frame. It would keep old tensors alive,
+    and it is the very dictionary that `locals()` has given to the program or to a debugger.
+    """
+    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED or frame.f_trace:
+        return frame.f_locals
+    if not _USE_LOCALS.isdisjoint(frame.f_code.co_names):
+        return {}
+    kept = frame.f_locals
+    found = dict(kept)
+    kept.clear()
+    return found
 
 
 def _learn(code: CodeType) -> tuple[_Role, CodeType]:

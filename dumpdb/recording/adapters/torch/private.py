@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.utils import _python_dispatch
+from torch.utils._device import DeviceContext
 from torch.utils.data import dataloader
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,8 +36,10 @@ def is_on_top(mode: Any) -> bool:
 
 
 def insert_mode(mode: Any) -> None:
-    """Puts a mode at the bottom of the stack, so that whoever has pushed the others can pop them."""
-    others = [pop_mode() for _ in range(mode_count())]
+    """Puts a mode below those that their owners will pop. Only that of the default device must stay lowest."""
+    others = []
+    while (count := mode_count()) and not isinstance(mode_at(count - 1), DeviceContext):
+        others.append(pop_mode())
     for each in (mode, *reversed(others)):
         push_mode(each)
 

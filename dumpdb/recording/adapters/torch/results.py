@@ -27,7 +27,7 @@ Stack = Sequence[Frame]
 class _Suspect(NamedTuple):
     """A bad scalar from a training pass. Whether the program rejects it shows in what it does next."""
 
-    slot: Slot
+    slot: Slot | None  # None if a call has raised an error about it.
     value: float
     subject: str | None  # None if it was only tested, and not read.
     stack: Stack
@@ -63,11 +63,15 @@ class Results:
         """What was read since the forward pass has not kept the program from training, so it is a metric."""
         suspects, self._suspects = self._suspects, []
         for suspect in suspects:
-            if suspect.subject and math.isfinite(self._metrics.loss or 0):
+            if suspect.slot and suspect.subject and math.isfinite(self._metrics.loss or 0):
                 self._add_bad([suspect.slot], suspect.subject, suspect.value)
         self._training_calls |= self._calls
         self._calls = set()
         self._has_differentiated, self.stack = True, stack
+
+    def on_refusal(self, stack: Stack) -> None:
+        """Notes that a call has raised an error about a NaN. If the program catches it, the batch is skipped."""
+        self._suspects.append(_Suspect(None, math.nan, None, stack))
 
     def on_moving_on(self) -> None:
         """The program takes new data, or ends, without having differentiated what it looked at."""
@@ -76,7 +80,9 @@ class Results:
             self.rejected_loss, self.stack = NonFinite.of_number(suspect.value), suspect.stack
         self._suspects = []
 
-    def end(self) -> None:
+    def end(self, has_died: bool) -> None:
+        if has_died:
+            self._suspects = [suspect for suspect in self._suspects if suspect.slot]
         self.on_moving_on()
         if self.rejected_loss or self._metrics.is_bad:
             self._explain(self._builder.made_tensors())

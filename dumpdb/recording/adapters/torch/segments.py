@@ -10,7 +10,7 @@ from torch import Tensor
 from dumpdb.recording.adapter import Segment
 from dumpdb.recording.adapters.torch import private
 from dumpdb.recording.adapters.torch.arrays import size_of
-from dumpdb.recording.adapters.torch.entries import Call, Entry, Escape, Slot
+from dumpdb.recording.adapters.torch.entries import Call, Entry, Escape, Mark, Slot
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 
 _ENTRY_BYTES, _SETTING_BYTES = 1000, 700
@@ -171,6 +171,13 @@ class SegmentBuilder:
         self.segment.entries[:0] = [call for call in calls if id(call) not in own]
         self.segment.given |= {each: producer.segment.given[each] for each in slots & producer.segment.given.keys()}
         self.segment.given.pop(slot, None)
+
+
+def mark_assignment(builders: Iterable[SegmentBuilder], key: str, tensor: Tensor) -> None:
+    """Tells the segment that made a tensor which variable it has replaced, since no op shows an assignment."""
+    for builder in builders:
+        if slot := builder.made(tensor):
+            builder.add(Mark("write", slot, key))
 
 
 def needed_by(entries: list[Any], wanted: Iterable[Slot], with_gradient: bool = False) -> tuple[list[Call], set[Slot]]:

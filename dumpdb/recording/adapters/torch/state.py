@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from dumpdb.recording.adapter import NonFinite, Sink
 from dumpdb.recording.adapters.torch.arrays import is_plain, tensor_of, worst_value
-from dumpdb.recording.adapters.torch.entries import Mark
 from dumpdb.recording.adapters.torch.models import Models, Naming, is_of_keras
-from dumpdb.recording.adapters.torch.segments import SegmentHistory
+from dumpdb.recording.adapters.torch.pytree import leaves
+from dumpdb.recording.adapters.torch.segments import SegmentHistory, mark_assignment
 from dumpdb.recording.adapters.torch.variables import Variables
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 from dumpdb.recording.replay.snapshots import HostSnapshot
@@ -48,7 +48,7 @@ class State:
             if found[key] and self._history.uses_data.get(tensor) is False:  # As in `self.best = torch.tensor(inf)`.
                 self._sink.on_initial_value(key, found[key])
             elif found[key] > self._checked.get(key, NonFinite.NONE):
-                self._mark_assignment(key, tensor)
+                mark_assignment(self._history.builders, key, tensor)
         self._checked = found
         return found
 
@@ -68,12 +68,6 @@ class State:
         for _, _, tensor in self._optimizer_state():
             if worst_value(tensor):
                 tensor.data.zero_()
-
-    def _mark_assignment(self, key: str, tensor: Tensor) -> None:
-        """Tells the segment that made a tensor which place it has taken, since no op shows an assignment."""
-        for builder in self._history.builders:
-            if slot := builder.made(tensor):
-                builder.add(Mark("write", slot, key))
 
     def _replaced(self) -> dict[str, Tensor]:
         """Returns the tensors that have taken the place of others, as in `self.mean = self.mean + x`."""
@@ -110,5 +104,5 @@ class State:
         for parameter, reference in self._optimizers.items():
             state = optimizer.state.get(parameter) if (optimizer := reference()) else None
             for name, value in state.items() if isinstance(state, dict) else ():
-                if isinstance(value, Tensor):
-                    yield parameter, str(name), value
+                for index, tensor in enumerate(leaves(value)):
+                    yield parameter, str(name) if tensor is value else f"{name}.{index}", tensor

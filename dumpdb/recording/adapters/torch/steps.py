@@ -95,8 +95,8 @@ class Steps:
     ) -> None:
         self.trains, self._unwritten = True, None
         self._passes += 1
-        for target in targets:
-            self._add_loss(target)
+        if [self._add_loss(target) for target in targets] == [0]:  # A dummy stands in for a rejected loss.
+            self.results.on_moving_on()
         self.builder.borrow_for(filter(None, map(self.builder.slot_of, targets)))
         gradients = self._variables.gradients() if returned is None else returned
         if returned is None and has_peers():
@@ -116,17 +116,18 @@ class Steps:
         if loss.numel() == 1:
             self._scaled_losses.put(scaled, (self.builder.slot_of(loss), loss.item(), scale))
 
-    def _add_loss(self, target: Tensor) -> None:
+    def _add_loss(self, target: Tensor) -> float | None:
         slot = self.builder.slot_of(target)
         if scaled := self._scaled_losses.get(target):
             slot, value, self.metrics.scale = scaled
         elif target.numel() == 1 and target.is_floating_point():
             value = target.item()
         else:
-            return
+            return None
         self.metrics.add_loss(value)
         if slot:
             self.builder.add(Mark("loss", slot))
+        return float(value)
 
     def before_update(self, optimizer: Optimizer, has_gradients: bool = True) -> list[Variable]:
         """Returns those that it is going to change."""
@@ -208,7 +209,7 @@ class Steps:
         if not (self.builder.segment.entries or results.readings):
             return
         self.before_clearing()
-        results.end()
+        results.end(has_died=raised_on_bad_value)
         with torch.no_grad():
             self.metrics.add_updates(self._written)
         if any(self.metrics.updates.values()):
