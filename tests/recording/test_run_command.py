@@ -149,7 +149,7 @@ def test_a_program_that_dies_keeps_its_traceback_and_its_status(tmp_path):
     (tmp_path / "train.py").write_text("import atexit, os\natexit.register(print, 'last')\n{}['key']")
     alone, (status, out, err) = run(tmp_path, "train.py"), run(tmp_path, *RUN, "train.py")
     assert (status, out, err.partition("dumpdb: ")[0]) == alone
-    assert "the program died of KeyError: 'key'" in run(tmp_path, "-m", "dumpdb", "why")[1]
+    assert "ended by KeyError: 'key'" in run(tmp_path, "-m", "dumpdb", "why")[2]
 
 
 def test_the_analysis_has_a_time_limit(tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ _PATTERNS = {
     _Role.BACKWARD: r".*/torch/autograd/graph\.py:_engine_run_backward",
     _Role.UPDATE: r".*/torch/optim/optimizer\.py:wrapper",
 }
-_USE_LOCALS = {"locals", "vars", "eval", "exec"}
+_USE_LOCALS = {"locals", "exec"}
 _PROGRAM = (_Role.USER, _Role.LIBRARY)
 _roles: dict[int, tuple[_Role, CodeType]] = {}  # To hash code would take longer than to run an op.
 
