@@ -23,8 +23,8 @@ class Verdict(NamedTuple):
         return truth["kind"] == "op" and self.op_type in truth["ops"] and self.line in (truth["lines"] or [self.line])
 
 
-def by_why(db: dumpdb.Database) -> Verdict:
-    if not (found := db.why()):
+def by_why(db: dumpdb.Database, incident: int | None = None) -> Verdict:
+    if not (found := db.why(incident=incident)):
         return Verdict("healthy" if found.passes_check else "unknown")
     verdict = found[0]
     forward = db.sql("SELECT op_type FROM nodes WHERE node_name = ?", [verdict.forward_op]).fetchall()

@@ -20,7 +20,8 @@ from typing import Any
 import dumpdb
 
 _OF_DUMPDB = ("dumps", "dump.duckdb", "dump.duckdb.wal")
-_HOLD_TIMES = (".keras", ".h5", ".npz", ".bin", "trainer_state.json")
+# These hold times, or the numbers that TensorFlow gives to its functions.
+_HOLD_TIMES = (".keras", ".h5", ".npz", ".bin", ".pb", "trainer_state.json")
 _GRAVEST = "SELECT incident, outcome FROM judged_incidents() ORDER BY severity_rank, is_from_peer, incident LIMIT 1"
 
 

@@ -20,7 +20,9 @@ def is_right(program: Path, truth: dict) -> bool:
             [sys.executable, "-m", "dumpdb", "run", program], cwd=scratch, capture_output=True
         ).returncode
         with dumpdb.open(Path(scratch, "dump.duckdb")) as db:
-            verdict = by_why(db)
+            # A fault that only makes the program skip batches passes the check, and is explained on request.
+            is_only_skipped = db.sql("SELECT bool_and(outcome = 'skipped') FROM incidents").fetchall()[0][0]
+            verdict = by_why(db, 0 if is_only_skipped and truth["kind"] != "healthy" else None)
             is_spoiled = bool(db.sql("FROM incidents WHERE outcome = 'spoiled'").fetchall())
     # A truth that names no op asks only for the line.
     if verdict.is_right({"ops": [verdict.op_type]} | truth) and status == is_spoiled:

@@ -204,6 +204,12 @@ class Sink(Protocol):
     def on_segment(self, segment: Segment, metrics: StepMetrics, trace: Trace | None = None) -> None:
         """Takes a segment that has run. It may replay, and raises Stopped if the user asked to stop a spoiled job."""
 
+    def must_stop_soon(self) -> bool:
+        """Whether a variable has just turned bad, in a job that is then to be stopped. The segment should end now."""
+
+    def on_checkpoint(self) -> None:
+        """Checks the variables before the program saves them, since it may free them next. It may raise Stopped."""
+
     def on_initial_value(self, key: str, value: NonFinite) -> None:
         """Notes that the program gave a variable a NaN or an infinity on purpose, as a mask has from the start."""
 

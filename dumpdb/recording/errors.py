@@ -15,3 +15,10 @@ def described(error: BaseException) -> str:
     """Returns an error's type and the first line of its message."""
     message = str(error).strip().partition("\n")[0][:_LONGEST_ERROR]
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def error_behind(error: BaseException | None) -> BaseException | None:
+    """Returns what ended a program. One that handles an exception by exiting with a failure has died of it."""
+    if type(error) is SystemExit and error.code and isinstance(error.__context__, Exception):
+        return error.__context__
+    return error

@@ -125,8 +125,15 @@ class Recorder:
             self._investigator.record_chosen_step(segment, None)
         if is_snapshot_due or self._tracker.needs_snapshot:
             self._take_snapshot()
-        if not self._settings.keep_going and self.state is not State.ENDING:
-            self._stop_if_spoiled()
+        self._stop_if_spoiled()
+
+    def must_stop_soon(self) -> bool:
+        return not self._settings.keep_going and self._variables.has_news(self.adapter.check_state())
+
+    def on_checkpoint(self) -> None:
+        self._tracker.check_state()
+        self._investigate()
+        self._stop_if_spoiled()
 
     def on_initial_value(self, key: str, value: NonFinite) -> None:
         self._variables.expect(key, value)
@@ -196,6 +203,8 @@ class Recorder:
         self._tracker.needs_snapshot = False
 
     def _stop_if_spoiled(self) -> None:
+        if self._settings.keep_going or self.state is State.ENDING:
+            return
         wants_to_stop = self.state is State.STOP_PENDING
         if self._coordinator.should_stop(self.adapter.shared_store(), wants_to_stop, self.steps):
             self.state = State.STOPPED

@@ -145,6 +145,13 @@ def test_a_program_that_skips_the_teardown_has_an_ended_recording(tmp_path):
     assert "saw no training" in err and "has no end" not in err
 
 
+@pytest.mark.parametrize(("ending", "has_died"), [("sys.exit(1)", True), ("sys.exit(0)", False)])
+def test_an_error_that_is_caught_only_to_exit_is_a_death(ending, has_died, tmp_path):
+    (tmp_path / "train.py").write_text(f"import sys\ntry: {{}}['key']\nexcept KeyError: {ending}")
+    assert run(tmp_path, *RUN, "train.py")[0] == has_died
+    assert ("KeyError" in run(tmp_path, "-m", "dumpdb", "why")[2]) == has_died
+
+
 def test_a_program_that_dies_keeps_its_traceback_and_its_status(tmp_path):
     (tmp_path / "train.py").write_text("import atexit, os\natexit.register(print, 'last')\n{}['key']")
     alone, (status, out, err) = run(tmp_path, "train.py"), run(tmp_path, *RUN, "train.py")

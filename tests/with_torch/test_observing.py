@@ -177,6 +177,67 @@ def looks_at_its_locals():
     return frees_its_data(), list(settings)
 
 
+def updates_out_of_place():
+    weight = torch.ones(6, 1, requires_grad=True)
+    for features, target in batches(*spoiled_data()):
+        (gradient,) = torch.autograd.grad(mse_loss(features @ weight, target), weight)
+        weight = (weight - 0.01 * gradient).detach().requires_grad_()
+    return weight.tolist()
+
+
+def trains_with_torch_func():
+    weight, gradient_of = torch.ones(6, 1), torch.func.grad(lambda weight, x, y: mse_loss(x @ weight, y))
+    for batch in batches(*spoiled_data()):
+        weight = weight - 0.01 * gradient_of(weight, *batch)
+    return weight.tolist()
+
+
+def resumes_with_a_bad_buffer():
+    checkpoint = copy.deepcopy((model := network()).state_dict())
+    checkpoint["norm.running_var"][0] = NAN
+    model.load_state_dict(checkpoint)
+    return everything_of(train(model, *data(), epochs=1))
+
+
+def skips_its_last_batch_beside_a_goal():
+    optimizer, (x, y) = torch.optim.Adam((model := linear()).parameters()), spoiled_data()
+    for loss in steps(model, x[:48], y[:48]):
+        if loss.isfinite():
+            loss.backward()
+            optimizer.step()
+        if loss < 1e-9:
+            break
+    return everything_of(model)
+
+
+def swaps_its_parameters():
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    model = train(linear(), *data(), epochs=1)
+    model.load_state_dict(linear().state_dict())
+    return everything_of(model)
+
+
+def calls_scripts_compiles_and_exports_a_transformer():
+    train(linear(), *data(), epochs=1)
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, True, True]])
+    with torch.no_grad():
+        outputs = [encoder.forward(x, src_key_padding_mask=padding), torch.jit.script(encoder)(x)]
+        outputs += [torch.compile(encoder, backend="eager", fullgraph=True)(x)]
+        outputs += [torch.export.export(encoder, (x,)).module()(x)]
+    return [each.tolist() for each in outputs]
+
+
+def watches_its_threads_and_children():
+    heard = []
+    signal.signal(signal.SIGCHLD, lambda *_: heard.append(None))
+    skips_by_its_loss()
+    unasked = len(heard)
+    subprocess.run(["true"], check=True)
+    time.sleep(0.1)
+    return unasked, len(heard), threading.active_count()
+
+
 def sets_a_default_device():
     torch.set_default_device("cpu")
     model = train(linear(), *data(), epochs=1)
@@ -254,6 +315,13 @@ def resumes_with_an_infinite_moment():
         (only_compares_its_validation_loss, [(None, "metric", "recovered")]),
         (keeps_nested_optimizer_state, [(5, "state", "spoiled")]),
         (looks_at_its_locals, []),
+        (updates_out_of_place, [(0, "loss", "spoiled")]),
+        (trains_with_torch_func, [(0, "loss", "spoiled")]),
+        (resumes_with_a_bad_buffer, [(7, "state", "spoiled")]),
+        (skips_its_last_batch_beside_a_goal, [(5, "loss", "skipped")]),
+        (swaps_its_parameters, []),
+        (calls_scripts_compiles_and_exports_a_transformer, []),
+        (watches_its_threads_and_children, [(5, "loss", "skipped")]),
         (sets_a_default_device, []),
         (logs_a_masked_logit, []),
         (resets_a_bound, []),
@@ -288,6 +356,32 @@ def test_stop_gives_finally_the_last_good_state(tmp_path):
     assert recorded(lambda: program(64), tmp_path / "recording", keep_going=False).is_harmed
     plain(lambda: program(40))
     torch.testing.assert_close(torch.load(tmp_path / "64.pt"), torch.load(tmp_path / "40.pt"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("value", [NAN, 1e20], ids=["weights", "a buffer alone"])
+def test_stop_comes_before_the_checkpoint_after_a_written_out_update(value, tmp_path):
+    def program():
+        model, (x, y) = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1)), spoiled_data(value)
+        try:
+            for loss in steps(model, x[:48], y[:48]):
+                loss.backward()
+                with torch.no_grad():
+                    for parameter in model.parameters():
+                        parameter -= 0.01 * parameter.grad
+        finally:
+            (tmp_path / "finite").write_text(str(all(each.isfinite().all() for each in model.state_dict().values())))
+
+    assert recorded(program, tmp_path / "recording", keep_going=False).is_harmed
+    assert (tmp_path / "finite").read_text() == "True"
+
+
+def test_a_copy_is_checked_when_it_is_saved_though_it_is_freed_next(tmp_path):
+    def program():
+        average = copy.deepcopy(model := nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1)))
+        average.load_state_dict(train(model, data()[0] * 1e4, data()[1]).state_dict())
+        torch.save(average.half().state_dict(), tmp_path / "average.pt")
+
+    assert recorded(program, tmp_path / "recording").verdict["variable"] == "average.0.running_var"
 
 
 @pytest.mark.parametrize("is_within_forward", [True, False])
@@ -449,13 +543,12 @@ def start_and_join(worker):
     worker.join()
 
 
+TRAINS = "import torch; torch.ones(1, requires_grad=True).sum().backward()"
 ELSEWHERE = {
     "second thread": lambda: start_and_join(threading.Thread(target=by_hand)),
     "a second thread": lambda: start_and_join(threading.Thread(target=with_returned_gradients)),
     "child process": lambda: start_and_join(multiprocessing.get_context("fork").Process(target=by_hand)),
-    "A child": lambda: subprocess.run(
-        [sys.executable, "-c", "import torch; torch.ones(1, requires_grad=True).sum().backward()"], check=True
-    ),
+    "A child": lambda: subprocess.run([sys.executable, "-c", TRAINS], check=True),
 }
 
 
@@ -464,6 +557,13 @@ def test_training_elsewhere_is_a_gap(words, tmp_path):
     outcome = recorded(lambda: (train(linear(), *data()), ELSEWHERE[words]())[1], tmp_path)
     assert outcome.error is None and words in outcome.said
     assert not outcome.verdict["passes"]
+
+
+def test_training_in_a_console_script_is_a_gap(tmp_path):
+    (script := tmp_path / "fit").write_text(f"#!{sys.executable}\n{TRAINS}")
+    script.chmod(0o755)
+    outcome = recorded(lambda: subprocess.run([script], check=True).returncode, tmp_path / "recording")
+    assert "A child process trains" in outcome.said
 
 
 def test_an_infinite_loss_counts_after_a_harmless_one_on_the_same_line(tmp_path):

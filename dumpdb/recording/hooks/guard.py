@@ -16,7 +16,7 @@ class HookGuard:
 
     def __init__(self, sink: Sink) -> None:
         self.is_open = True
-        self.is_watched_thread: Callable[[threading.Thread], bool] = lambda _: False  # Besides the one that began.
+        self.is_watched_thread: Callable[[], bool] = lambda: False  # Besides the one that began.
         self._sink = sink
         self._thread = threading.get_ident()
         self._depth = 0
@@ -28,7 +28,7 @@ class HookGuard:
         self._depth -= 1
 
     def watches_this_thread(self) -> bool:
-        return threading.get_ident() == self._thread or self.is_watched_thread(threading.current_thread())
+        return threading.get_ident() == self._thread or self.is_watched_thread()
 
     def notice_training(self) -> None:
         """Notes a gap if the calling thread, which trains, is not watched."""

@@ -5,9 +5,9 @@ and an exception that it raises would look like a fault of the recorder. So each
 arrives inside the recorder is delivered when the recorder returns, or as soon as it only waits.
 """
 
+import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
@@ -15,12 +15,14 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from dumpdb.recording.hooks.patching import Patches, hide_frame
+from dumpdb.recording.hooks.threads import is_main_thread
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 pending: dict[int, "_Handler"] = {}  # By signal number. Like the system, it keeps one of each.
 _uninterrupted: list[CodeType] = []
 _is_interruptible = False
+_own_children: list[int] = []  # Those of the recorder whose SIGCHLD is yet to be dropped.
 
 
 class HandlerRaised(BaseException):
@@ -39,6 +41,8 @@ class _Handler:
         if is_in_recorder and not _is_interruptible:
             pending[number] = self
             return
+        if _own_children and number == signal.SIGCHLD and _is_from_own_child():
+            return
         try:
             self.original(number, frame)
         except BaseException as error:
@@ -54,9 +58,15 @@ def uninterrupted(function: Function) -> Function:
     return function
 
 
+def hide_child(process: int) -> None:
+    """Keeps the end of a process that the recorder has just started from the program's handler of SIGCHLD."""
+    if hasattr(os, "waitid") and callable(signal.getsignal(signal.SIGCHLD)):
+        _own_children.append(process)
+
+
 def deliver() -> None:
     """Runs the handlers that were held back."""
-    if threading.current_thread() is threading.main_thread():
+    if is_main_thread():
         for number in list(pending):
             if handler := pending.pop(number, None):
                 handler(number, sys._getframe(1))
@@ -75,7 +85,7 @@ def held_back() -> AbstractContextManager[None]:
 @contextmanager
 def _allowing_handlers(is_allowed: bool) -> Iterator[None]:
     global _is_interruptible
-    if threading.current_thread() is not threading.main_thread():
+    if not is_main_thread():
         yield
         return
     was_allowed = _is_interruptible
@@ -91,7 +101,7 @@ def _allowing_handlers(is_allowed: bool) -> Iterator[None]:
 @contextmanager
 def wrapped_handlers() -> Iterator[None]:
     """Wraps the handlers that the program has and those that it sets later. The program never sees a wrapper."""
-    if threading.current_thread() is not threading.main_thread():  # Only that thread runs handlers.
+    if not is_main_thread():  # Only that thread runs handlers.
         yield
         return
     # The functions of `signal` look these two up on each call, so it does not matter how the program imported them.
@@ -111,6 +121,26 @@ def wrapped_handlers() -> Iterator[None]:
         patches.replace(builtin, "getsignal", lambda number: _unwrapped(get_handler(number)))
         change_all(_wrapped)
         yield
+
+
+def _is_from_own_child() -> bool:
+    """Python does not tell who sent a signal, so one is dropped only if no child of the program waits to be reaped."""
+    try:
+        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        ended = None
+    if ended and ended.si_pid not in _own_children:
+        return False
+    has_ended = [process for process in _own_children if not _is_running(process)]
+    _own_children[:] = [process for process in _own_children if process not in has_ended]
+    return bool(has_ended)
+
+
+def _is_running(process: int) -> bool:
+    try:
+        return os.waitid(os.P_PID, process, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except ChildProcessError:
+        return False
 
 
 def _wrapped(handler: Any) -> Any:

@@ -62,9 +62,11 @@ class IncidentTracker:
         if report.learns and not any(each and each.own.was_updated for each in episodes):
             self._on_clean_step(report.variables, keep=episodes)
         elif episode and (report.is_skipped or report.metrics.rejected_loss):
-            self._last_left_out = episode, report.metrics.stack
+            first = self._last_left_out[0] if self._last_left_out else episode  # What follows is likely its effect.
+            cause = episode if first.signature is _SCALE_SEARCH else first
+            self._last_left_out = cause, report.metrics.stack
             if self._stalls.has_stalled and not any(other.own.halt for other in self._bad_steps.values()):
-                self._halt(episode, "stall")
+                self._halt(cause, "stall")
         if report.metrics.raised_on_bad_value:
             self._on_guard(episode, segment)
         elif of_metrics or self._metrics or self._follow_bad_loss:

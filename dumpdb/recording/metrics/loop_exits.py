@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 
 from dumpdb.recording.trace.ops import Frame
 
-_ABOUT_A_BAD_LOSS = re.compile(r"nan|finite|inf\b|loss|diverg", re.IGNORECASE)
+# Neither a NaN nor +Inf passes a test such as `loss < goal`.
+_ABOUT_A_BAD_LOSS = re.compile(r"nan|finite|inf\b|diverg|loss[^<]*(>|!=)|not .*loss", re.IGNORECASE)
 _EXITS = re.compile(r"(^|\.)_?(exit|quit|abort)$")
 _LOOPS = ast.For, ast.While
 

@@ -22,6 +22,10 @@ class StateMonitor:
         """Returns the variables that hold something worse than was intended."""
         return {key: value for key, value in state.items() if value > self._intended.get(key, NonFinite.NONE)}
 
+    def has_news(self, state: Mapping[str, NonFinite]) -> bool:
+        """Whether `newly_bad` would return anything."""
+        return any(value > self._reported.get(key, NonFinite.NONE) for key, value in self.bad_in(state).items())
+
     def newly_bad(self, state: Mapping[str, NonFinite], trained: Collection[str] = ()) -> dict[str, NonFinite]:
         """Returns the bad variables that the last call did not. No NaN is intended in one that is `trained`."""
         for key in trained:

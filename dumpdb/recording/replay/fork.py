@@ -42,6 +42,7 @@ def run_in_fork(work: Callable[[], Result], writable: Path, lock: AbstractContex
             if not child:
                 tempfile.tempdir = scratch  # PyTorch needs one to import its compiler.
                 _run_child(work, sender, writable)
+        signals.hide_child(child)
         try:
             with signals.interruptible():
                 if not receiver.poll(TIME_LIMIT_SECONDS):

@@ -56,24 +56,29 @@ class Analysis:
 def analyze_in_subprocess(request: AnalysisRequest) -> Analysis:
     limit = TIME_LIMIT_SECONDS if request.is_urgent else TIME_LIMIT_AT_THE_END_SECONDS
     try:
-        with signals.interruptible():
-            done = subprocess.run(
-                [sys.executable, "-m", WORKER, json.dumps(asdict(request))],
-                cwd=PACKAGE_PARENT,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=limit,
-                start_new_session=True,  # A signal to the job's process group is not meant for it.
-            )
+        with subprocess.Popen(
+            [sys.executable, "-m", WORKER, json.dumps(asdict(request))],
+            cwd=PACKAGE_PARENT,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # A signal to the job's process group is not meant for it.
+        ) as worker:
+            signals.hide_child(worker.pid)
+            try:
+                with signals.interruptible():
+                    answer, complaint = worker.communicate(timeout=limit)
+            finally:
+                worker.kill()
     except subprocess.TimeoutExpired:
         raise AnalysisError(f"The analysis took more than {limit} seconds.") from None
     except OSError as error:
         raise AnalysisError(f"The analysis could not be started: {error.strerror}.") from None
-    if not done.stdout:
-        raise AnalysisError((done.stderr.strip() or "The analysis was ended from outside.").splitlines()[-1])
-    analysis = Analysis(**json.loads(done.stdout.splitlines()[-1]))
+    if not answer:
+        raise AnalysisError((complaint.strip() or "The analysis was ended from outside.").splitlines()[-1])
+    analysis = Analysis(**json.loads(answer.splitlines()[-1]))
     analysis.findings = [Finding(*finding) for finding in analysis.findings]
     return analysis

@@ -7,6 +7,7 @@ environment variables point it to. Only the child gets those, and it removes the
 import json
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -25,6 +26,7 @@ GAP = (
 _MARKER = "child-trains"
 _STARTUP = str(Path(__file__).with_name("startup"))
 _MAY_START_PYTHON = re.compile(r"python|torchrun|accelerate|deepspeed|\.(py|sh)\b")
+_WORDS_BEFORE_A_SCRIPT = 4  # As in `sh -c`, or `env NAME=value`.
 _FORK_EXEC_ENVIRONMENT = 5  # The position of that argument.
 
 
@@ -85,7 +87,7 @@ def watched_children(directory: Path) -> Iterator[None]:
 def _watch_children(patches: Patches, directory: Path) -> None:
     def added_to(environment: Mapping[str, str], command: Sequence[Any]) -> dict[str, str]:
         text = " ".join(map(os.fsdecode, command))
-        if WORKER in text or "DUMPDB_RUN" in environment or not _MAY_START_PYTHON.search(text):
+        if WORKER in text or "DUMPDB_RUN" in environment or not _may_start_python(text):
             return {}
         return startup_variables(environment, f"{__name__}:begin_in_child", {"directory": str(directory)})
 
@@ -117,6 +119,15 @@ def _watch_children(patches: Patches, directory: Path) -> None:
     ]:
         if original := getattr(import_module(module), name, None):
             patches.replace(import_module(module), name, _with_changed_arguments(original, change))
+
+
+def _may_start_python(command: str) -> bool:
+    """Whether a command names Python, or begins with a script, such as a package's console script."""
+    for path in filter(None, map(shutil.which, command.split()[:_WORDS_BEFORE_A_SCRIPT])):
+        with suppress(OSError), open(path, "rb") as file:
+            if file.read(2) == b"#!":
+                return True
+    return bool(_MAY_START_PYTHON.search(command))
 
 
 def _with_changed_arguments(original: Callable[..., Any], change: Callable[..., Sequence[Any]]) -> Callable[..., Any]:

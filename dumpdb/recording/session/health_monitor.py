@@ -1,11 +1,11 @@
 """Decides when to ask `health` about a running job, and tells each warning once. It knows no rule."""
 
 import math
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+from dumpdb.recording.hooks.threads import start_hidden
 from dumpdb.recording.session.analysis_client import AnalysisError, Finding
 from dumpdb.recording.session.console import say
 
@@ -43,7 +43,7 @@ class HealthMonitor:
                 self._pause = min(4 * max(self._pause, _FIRST_PAUSE), self._longest_pause)
             self._lows, self._has_surged, self._asked_at, self._steps_asked = {}, False, math.inf, steps
             self.update(steps, levels)
-            threading.Thread(target=self._ask_and_tell, name="dumpdb-health", daemon=True).start()
+            start_hidden(self._ask_and_tell)
 
     def _ask_and_tell(self) -> None:
         began = time.monotonic()

@@ -4,7 +4,6 @@ import atexit
 import ctypes
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -12,7 +11,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dumpdb.recording.hooks.patching import Patches
+from dumpdb.recording.errors import error_behind
+from dumpdb.recording.hooks.patching import Patches, hide_frame
+from dumpdb.recording.hooks.threads import is_main_thread
 from dumpdb.recording.session.child_processes import startup_variables
 from dumpdb.recording.session.session import Session
 from dumpdb.recording.settings import Settings
@@ -39,10 +40,22 @@ def begin(journal_path: str, descriptor: int, database: str, settings: Mapping[s
     os.set_inheritable(descriptor, False)
     session = Session(Journal(Path(journal_path), descriptor), database, Settings(**settings))
 
-    process, exit_at_once = os.getpid(), os._exit
+    process, exit_at_once, exit_in_order = os.getpid(), os._exit, sys.exit
+    failures: list[SystemExit] = []
 
     def ends_spoiled() -> bool:
-        return session.finish(getattr(sys, "last_value", None), program_has_ended=True).outcome == "spoiled"
+        error = getattr(sys, "last_value", None) or next(filter(_has_reached_the_top, failures), None)
+        return session.finish(error, program_has_ended=True).outcome == "spoiled"
+
+    def note_exit(*status: Any) -> NoReturn:
+        """Python does not tell an exit handler of a SystemExit."""
+        try:
+            exit_in_order(*status)
+        except SystemExit as error:
+            hide_frame(error)
+            if is_main_thread():
+                failures[:] = [error] if error_behind(error) is not error else []
+            raise
 
     def end() -> None:
         if ends_spoiled():
@@ -50,14 +63,20 @@ def begin(journal_path: str, descriptor: int, database: str, settings: Mapping[s
 
     def end_and_exit(status: int) -> NoReturn:
         """A program that has finished may skip Python's teardown. Any other `os._exit` must not be held up."""
-        has_finished = status == 0 and os.getpid() == process and threading.current_thread() is threading.main_thread()
+        has_finished = status == 0 and os.getpid() == process and is_main_thread()
         exit_at_once(int(ends_spoiled()) if has_finished else status)
 
     import_module("concurrent.futures.thread")  # pyarrow may import it in `end`, when Python no longer allows that.
     weakref.finalize(session, int).detach()  # So finalizers run after `end`. PyTorch's take some of its ops away.
     atexit.register(end)
     Patches().replace(os, "_exit", end_and_exit)
+    Patches().replace(sys, "exit", note_exit)
     session.start()
+
+
+def _has_reached_the_top(error: BaseException) -> bool:
+    top = error.__traceback__
+    return top is not None and top.tb_frame.f_code.co_name in ("<module>", "_run_module_as_main")
 
 
 def _exit_with_1_in_place_of_0() -> None:

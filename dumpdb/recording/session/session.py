@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, ClassVar
 
-from dumpdb.recording.errors import described
+from dumpdb.recording.errors import described, error_behind
 from dumpdb.recording.hooks import signals
 from dumpdb.recording.hooks.warning_places import warnings_at_the_programs_lines
 from dumpdb.recording.replay.fork import is_forking_for_replay
@@ -53,7 +53,7 @@ class Session:
             return Analysis()
         self._reporter.health.is_on = False
         try:
-            self._end(error, program_has_ended)
+            self._end(error_behind(error), program_has_ended)
         except Exception as fault:
             self.on_fault(fault)
         finally:
@@ -72,7 +72,8 @@ class Session:
         is_spoiled = any(incident.variable and incident.is_ongoing for incident in incidents)
         if not have_peers_ended(self.directory, wait=is_spoiled) and not incidents:
             return Analysis()
-        analysis = self._reporter.analyze_end()
+        with signals.wrapped_handlers():
+            analysis = self._reporter.analyze_end()
         if not incidents or not all(incident.is_from_peer for incident in incidents):  # The rank at fault speaks.
             advice = [line for recorder in recorders for line in recorder.advice]
             self._reporter.report_end(analysis, advice, speaks_when_healthy=program_has_ended)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from dumpdb.formats.ownership import USER
 from dumpdb.formats.recorded import layout
+from dumpdb.recording.hooks.threads import start_hidden
 from dumpdb.recording.trace.journal import Journal
 
 _FLUSH_SECONDS = 2.0
@@ -126,7 +127,7 @@ class RecordingWriter:
             except Exception as error:
                 on_fault(error)
 
-        threading.Thread(target=flush_until_closed, name="dumpdb", daemon=True).start()
+        start_hidden(flush_until_closed)
 
     def log_event(self, event: str, **content: object) -> None:
         self._journal.log_event(event, **content)

@@ -11,18 +11,18 @@ SELECT 'torch' AS framework, kind, unnest(words(op_types)) AS op_type FROM (VALU
     ('collective', 'all_reduce'),
     ('discard', 'all any argmax argmin argsort arange bitwise_and bitwise_not bitwise_or count_nonzero empty empty_like
         empty_strided eye logical_and logical_not logical_or new_empty new_empty_strided new_ones new_zeros nonzero ones
-        ones_like rand rand_like randint randn randn_like randperm zero zeros zeros_like _linalg_check_errors'),
+        ones_like rand rand_like randint randn randn_like randperm zero zeros zeros_like _indices _linalg_check_errors'),
     ('move', 'alias amax amin as_strided cat clamp clamp_max clamp_min clone constant_pad_nd copy diag_embed diagonal
         embedding expand fill flip full full_like gather hardtanh im2col index index_copy index_select masked_select
         max maximum median min minimum nan_to_num narrow new_full permute pixel_shuffle reflection_pad1d reflection_pad2d
         repeat replication_pad1d replication_pad2d roll scalar_tensor scatter select select_backward slice slice_backward
         sort split split_with_sizes squeeze stack t topk transpose tril triu unbind unfold unsafe_split unsqueeze
         upsample_nearest1d upsample_nearest2d view view_as_complex view_as_real _pack_padded_sequence _reshape_alias
-        _unsafe_index _unsafe_view'),
+        _coalesced _sparse_coo_tensor_with_dims_and_tensors _to_dense _unsafe_index _unsafe_view _values'),
     ('total', 'abs add addbmm addcmul addmm addmv avg_pool2d avg_pool3d baddbmm bmm convolution cumsum dot elu gelu
         hardsigmoid hardswish index_add leaky_relu lerp log_sigmoid_forward max_pool2d_with_indices
         max_pool3d_with_indices mish mm mv native_dropout neg relu rsub scatter_add sigmoid silu softplus sub sum tanh
-        threshold upsample_bilinear2d _adaptive_avg_pool2d'),
+        threshold upsample_bilinear2d _adaptive_avg_pool2d _coalesce'),
     ('compute', 'angle asinh atan atan2 bernoulli binary_cross_entropy binary_cross_entropy_with_logits ceil cos cumprod
         erf erfc exponential floor huber_loss index_put linalg_cross linalg_inv_ex linalg_solve_triangular
         linalg_vector_norm logaddexp logcumsumexp logsumexp masked_scatter mkldnn_rnn_layer mse_loss multinomial

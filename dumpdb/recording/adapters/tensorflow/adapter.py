@@ -1,6 +1,7 @@
 """The adapter for TensorFlow: its hooks, and the methods that `Adapter` documents."""
 
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -54,7 +55,7 @@ class TensorFlowAdapter:
         self._datasets: dict[int, Any] = {}
 
     def attach(self) -> None:
-        self.guard.is_watched_thread = lambda thread: hasattr(thread, "replica_id")
+        self.guard.is_watched_thread = lambda: hasattr(threading.current_thread(), "replica_id")
         context = private.context.Context
         self.patches.replace(context, "call_function", self._calls.wrapper(context.call_function))
         self.patches.wrap(private.execute, "record_gradient", before=self._on_taped_op)

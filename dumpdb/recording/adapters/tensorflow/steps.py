@@ -210,7 +210,7 @@ class Steps:
             found = summarised(seen) | dict.fromkeys(self._untrained.metric_keys(), 1.0)
             metrics.keys, metrics.values = (*metrics.keys, *found), np.append(metrics.values, list(found.values()))
         metrics.evaluates = self.batch is not None and bool(metrics.keys)
-        metrics.needs_snapshot |= bool(segment.unreplayable_reason)
+        metrics.needs_snapshot |= bool(segment.unreplayable_reason) or (trains and self._sink.must_stop_soon())
         self._sink.on_segment(segment, metrics, trace)
 
     def _survey_call(self, plan: Plan, arguments: Sequence[Tensor]) -> None:

@@ -24,6 +24,7 @@ from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 class Style(Enum):
     MODULE = auto()
     FUNCTION = auto()
+    TRANSFORM = auto()  # Of torch.func.
     COMPILED = auto()
     UPDATE = auto()
     CHORE = auto()  # It only works on gradients.
@@ -95,6 +96,8 @@ class Calls:
                     self._steps.after_update(trained)
                 elif any(_version(each) != version for each, version in begun.trained):
                     self._steps.after_whole_step(leaves(result), trained)
+                elif style is Style.TRANSFORM and begun.call.nodes:
+                    self._steps.results.on_returned_gradients(leaves(result), begun.call.stack)
         if self._updated_within:
             self._end_updates_within()
 
@@ -120,6 +123,12 @@ class Calls:
 
     def after_conversion(self, module: Module, *_: Any, **__: Any) -> None:
         self._capture.after_conversion(module)
+
+    def before_loading(self, module: Module, *_: Any, **__: Any) -> None:
+        self._capture.before_loading(module)
+
+    def before_saving(self, *_: Any, **__: Any) -> None:
+        self._steps.before_checkpoint()
 
     def on_update_by_closure(self, optimizer: Optimizer) -> None:
         """The closure computes the gradients, so the optimizer's ops are taken one by one."""

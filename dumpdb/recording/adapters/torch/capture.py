@@ -69,6 +69,8 @@ class Capture:
             self._add(steps.builder, call, result, is_container=kind is Kind.FILL and not is_literal)
             if kind is Kind.BACKWARD:
                 self._end_backward(call, args, kwargs, result)
+            elif kind in _WRITES:
+                steps.after_write()
             elif about.ranks:
                 for tensor in leaves(arguments):
                     if tensor.numel() == 1:
@@ -129,6 +131,9 @@ class Capture:
         for name, tensor in module._buffers.items() if self.has_begun else ():
             if tensor is not None and self._state.key_in(module, name) and not self._steps.builder.has(tensor):
                 self._variables.meet(tensor)
+
+    def before_loading(self, module: Module) -> None:
+        self._variables.note_finite(module.buffers())
 
     def after_conversion(self, module: Module) -> None:
         for name, tensor in module._buffers.items():
@@ -233,6 +238,7 @@ class Capture:
                 self._steps.after_backward(call.stack, targets, found)  # type: ignore[arg-type]
             else:
                 self._steps.builder.borrow_for(filter(None, map(self._steps.builder.slot_of, targets)))
+                self._steps.results.on_returned_gradients(leaves(result), call.stack)
 
     def _end_set_up_op(self, function: Any, kind: Kind, arguments: Arguments, result: Any) -> None:
         """The op that spoils a data set before training is a cause. A NaN that the program writes into it is data."""

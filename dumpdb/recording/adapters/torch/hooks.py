@@ -55,7 +55,7 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
         for owner, name, style in [
             (Module, "__call__", Style.MODULE),
             (private.ScriptFunction, "__call__", Style.FUNCTION),
-            *((owner, name, Style.FUNCTION) for owner, name in private.transforms()),
+            *((owner, name, Style.TRANSFORM) for owner, name in private.transforms()),
             (Module, "zero_grad", Style.CHORE),
             (Optimizer, "zero_grad", Style.CHORE),
             (torch.nn.utils, "clip_grad_norm_", Style.CHORE),
@@ -68,6 +68,10 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
         self.patches.wrap(Optimizer, "__init__", before=self._calls.on_new_optimizer)
         self.patches.wrap(Optimizer, "__init__", before=self._open_module, in_any_thread=True)
         self.patches.wrap(Module, "_apply", self._calls.before_conversion, self._calls.after_conversion)
+        self.patches.wrap(Module, "load_state_dict", before=self._calls.before_loading)
+        self.patches.wrap(torch, "save", before=self._calls.before_saving)
+        private.allow_swapping(self.patches)
+        private.keep_fast_paths(self.patches, self)
         self.patches.wrap(torch.amp.GradScaler, "scale", after=self._calls.on_scaled_loss)
         self.patches.wrap(torch.amp.GradScaler, "step", after=self._calls.on_scaled_update)
         private.never_compiled(torch.amp.GradScaler.step)  # All wrappers share its code.
@@ -123,7 +127,7 @@ class Hooks(TorchFunctionMode):  # type: ignore[misc]
             return False
         if self._outermost and self._outermost.frame:
             self._leave_failed_update(self._outermost)
-        return not (self._is_inside or private.is_transforming() or torch._C._get_tracing_state())
+        return not (self._is_inside or private.is_transforming() or private.is_tracing())
 
     @signals.uninterrupted
     def _enter(self, call: _Outermost) -> None:

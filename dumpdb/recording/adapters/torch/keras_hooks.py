@@ -46,7 +46,7 @@ class KerasHooks:
     def _after_batch(self, callbacks: Any, batch: int, logs: Any = None) -> None:
         for value in (logs or {}).values():
             if isinstance(value, torch.Tensor) and value.numel() == 1:
-                self._steps.results.read(value)
+                self._steps.results.read(value, uses_data=True)
         self._steps.close()
         self._steps.moment = None
 

@@ -1,7 +1,8 @@
 """Short names for the private parts of PyTorch that the adapter uses most."""
 
+import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -9,8 +10,11 @@ from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 from torch.utils.data import dataloader
 
+from dumpdb.recording.hooks.patching import Patches
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 RUN_BACKWARD = "_engine_run_backward"
 DispatchMode = _python_dispatch.TorchDispatchMode
 LoaderIterator = dataloader._BaseDataLoaderIter
@@ -47,6 +51,37 @@ def insert_mode(mode: Any) -> None:
 def run_backward() -> Any:
     """Returns the function through which `backward` and `grad` reach autograd's engine."""
     return getattr(torch.autograd, RUN_BACKWARD)
+
+
+def is_tracing() -> bool:
+    """Whether a tool such as torch.jit.trace or torch.export runs the program's code, and not the job itself."""
+    return bool(torch._C._get_tracing_state() or torch._C._get_dispatch_mode(_FAKE) or torch.compiler.is_exporting())
+
+
+def allow_swapping(patches: Patches) -> None:
+    """`swap_tensors` refuses a tensor with weak references. The recorder's have no callback, and do not mind."""
+
+    def with_callbacks(tensor: torch.Tensor) -> list[Any]:
+        return [each for each in weakref.getweakrefs(tensor) if getattr(each, "__callback__", True)]
+
+    patches.set(torch.utils, "weakref", SimpleNamespace(**vars(weakref) | {"getweakrefs": with_callbacks}))
+
+
+def keep_fast_paths(patches: Patches, mode: Any) -> None:
+    """Hides a mode from a Transformer layer whose `forward` is called directly. It would compute in another way."""
+    original = torch.overrides.has_torch_function
+
+    @never_compiled
+    def has_torch_function(arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # It no longer knows the original by its name.
+            return torch.overrides.has_torch_function_variadic(*arguments)
+        if not is_on_top(mode):
+            return original(arguments)
+        with without_top_mode():
+            return original(arguments)
+
+    torch.jit._builtins._register_builtin(has_torch_function, "aten::has_torch_function")
+    patches.set(torch.overrides, "has_torch_function", has_torch_function)
 
 
 def is_in_backward_pass() -> bool:

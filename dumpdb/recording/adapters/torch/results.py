@@ -73,6 +73,11 @@ class Results:
         """Notes that a call has raised an error about a NaN. If the program catches it, the batch is skipped."""
         self._suspects.append(_Suspect(None, math.nan, None, stack))
 
+    def on_returned_gradients(self, gradients: Sequence[Tensor], stack: Stack) -> None:
+        """Notes the gradients of a functional update. That update is not seen, so a bad one counts as left out."""
+        if any(worst_value(each) > NonFinite.NEGATIVE_INFINITY for each in gradients if not each.requires_grad):
+            self.on_refusal(stack)
+
     def on_moving_on(self) -> None:
         """The program takes new data, or ends, without having differentiated what it looked at."""
         for suspect in self._suspects:
@@ -94,8 +99,11 @@ class Results:
         if self._explained is not None and any(map(self._explained.get, leaves(arguments))):
             self._explain(leaves(result))
 
-    def read(self, tensor: Tensor, value: Any = None) -> None:
-        """Notes that the program takes a tensor's values into Python. `value` is what it got."""
+    def read(self, tensor: Tensor, value: Any = None, uses_data: bool = False) -> None:
+        """Notes that the program takes a tensor's values into Python. `value` is what it got.
+
+        `uses_data` is for a metric that keeps its totals in variables, and so looks like a statistic of those.
+        """
         if not (tensor.is_floating_point() and is_plain(tensor)):
             return
         if tensor.numel() != 1:
@@ -110,7 +118,7 @@ class Results:
             slot = self._builder.take(tensor, [])
             if self._may_be_rejected(slot):
                 self._suspects.append(_Suspect(slot, number, self._subject_of(slot), stack_of(sys._getframe())))
-            elif slot.uses_data:  # Otherwise the program wrote it down, or it is a statistic of the parameters.
+            elif uses_data or slot.uses_data:  # Otherwise it is written down, or a statistic of the parameters.
                 self._add_bad([slot], self._subject_of(slot), number)
 
     def test(self, tensor: Tensor) -> None:

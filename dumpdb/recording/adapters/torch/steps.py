@@ -67,8 +67,9 @@ class Steps:
         is_updated = self._has_stepped or (self._written and not self._unwritten)
         has_news = results.has_bad_reading or results.rejected_loss or self.needs_snapshot
         is_evaluated = not self.trains and (has_news or (results.has_read and not self.has_graph))
+        is_given_up = results.rejected_loss and not self._variables.gradients()
         is_long = segment.size > self._sink.memory_limit / 2 or len(segment.entries) > _MOST_ENTRIES
-        if is_updated or is_evaluated or is_long:
+        if is_updated or is_evaluated or is_given_up or is_long:
             self.close()
 
     def before_use(self, variables: Iterable[Variable | None]) -> None:
@@ -151,8 +152,20 @@ class Steps:
         for variable in trained:
             variable.is_trained = True
         self.metrics.add_updates(trained)
-        if self.metrics.shows_harm():
+        self.needs_snapshot |= (must_stop := self._sink.must_stop_soon())
+        if must_stop or self.metrics.shows_harm():
             self.close()
+
+    def after_write(self) -> None:
+        """An update that is written out op by op ends with its last variable."""
+        if self._written and self._unwritten == {} and self._sink.must_stop_soon():
+            self.needs_snapshot = True
+            self.close()
+
+    def before_checkpoint(self) -> None:
+        if self._has_stepped or self._written or not self.trains:
+            self.close()
+            self._sink.on_checkpoint()
 
     def after_scaled_update(self, optimizer: Optimizer) -> None:
         if self.trains and self._optimizers.get(optimizer) not in self.metrics.rates:

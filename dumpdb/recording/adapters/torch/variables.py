@@ -1,7 +1,7 @@
 """The tensors that outlast a step and change in place: parameters, buffers and the state of optimizers."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -32,6 +32,7 @@ class Variables(WeakIdDict[Variable]):
         self._sink, self._models = sink, models
         self._snapshots = HostSnapshots(sink.memory_limit)
         self._keys: WeakIdDict[str] = WeakIdDict()
+        self._was_finite: WeakIdDict[bool] = WeakIdDict()
         self._namesakes: dict[str, int] = {}
         self._trainable: list[Variable] = []
 
@@ -45,9 +46,16 @@ class Variables(WeakIdDict[Variable]):
             return key
         count = self._namesakes[name] = self._namesakes.get(name, 0) + 1
         self._keys.put(tensor, key := name if count == 1 else f"{name}#{count}")
-        if not (is_optimizer_state and tensor.ndim) and (value := worst_value(tensor)):
+        is_as_made = not ((is_optimizer_state and tensor.ndim) or self._was_finite.get(tensor))
+        if is_as_made and (value := worst_value(tensor)):
             self._sink.on_initial_value(key, value)
         return key
+
+    def note_finite(self, tensors: Iterable[Tensor]) -> None:
+        """Notes which new tensors are finite before a checkpoint is loaded into them, so its NaNs are not intended."""
+        for tensor in tensors:
+            if not (self._keys.get(tensor) or is_lazy(tensor) or worst_value(tensor)):
+                self._was_finite.put(tensor, True)
 
     def is_key_of(self, key: str, tensor: Tensor) -> bool:
         return self._keys.get(tensor) == key
