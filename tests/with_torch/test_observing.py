@@ -317,7 +317,7 @@ def resumes_with_an_infinite_moment():
         (looks_at_its_locals, []),
         (updates_out_of_place, [(0, "loss", "spoiled")]),
         (trains_with_torch_func, [(0, "loss", "spoiled")]),
-        (resumes_with_a_bad_buffer, [(7, "state", "spoiled")]),
+        (resumes_with_a_bad_buffer, [(0, "state", "spoiled")]),
         (skips_its_last_batch_beside_a_goal, [(5, "loss", "skipped")]),
         (swaps_its_parameters, []),
         (calls_scripts_compiles_and_exports_a_transformer, []),
