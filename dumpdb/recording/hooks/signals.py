@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from dumpdb.recording.hooks.patching import Patches, hide_frame
-from dumpdb.recording.hooks.threads import is_main_thread
+from dumpdb.recording.threads import is_main_thread
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from dumpdb.recording.hooks.threads import start_hidden
 from dumpdb.recording.session.analysis_client import AnalysisError, Finding
 from dumpdb.recording.session.console import say
+from dumpdb.recording.threads import start_hidden
 
 _FEWEST_STEPS = 4
 _FIRST_PAUSE = 2.0

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 from dumpdb.recording.errors import error_behind
 from dumpdb.recording.hooks.patching import Patches, hide_frame
-from dumpdb.recording.hooks.threads import is_main_thread
 from dumpdb.recording.session.child_processes import startup_variables
 from dumpdb.recording.session.session import Session
 from dumpdb.recording.settings import Settings
+from dumpdb.recording.threads import is_main_thread
 from dumpdb.recording.trace.journal import Journal
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from dumpdb.formats.ownership import USER
 from dumpdb.formats.recorded import layout
-from dumpdb.recording.hooks.threads import start_hidden
+from dumpdb.recording.threads import start_hidden
 from dumpdb.recording.trace.journal import Journal
 
 _FLUSH_SECONDS = 2.0
