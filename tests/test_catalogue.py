@@ -78,7 +78,7 @@ def named(text, pattern):
 def names(catalogue):
     """Plain words are left out: the recorder's own ops, and those of PyTorch such as min, round and log10."""
     query = """
-        SELECT op_type FROM op_kinds WHERE framework <> 'recorder' AND op_type NOT SIMILAR TO '[a-z0-9]+_?'
+        SELECT op_type FROM op_kinds WHERE framework <> 'recorder' AND op_type NOT SIMILAR TO '_?[a-z0-9]+_?'
         UNION SELECT debug_op FROM debug_ops UNION SELECT kind FROM problem_kinds
     """
     return re.compile("|".join(map(fnmatch.translate, column(catalogue, query))))

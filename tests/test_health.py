@@ -270,7 +270,7 @@ def test_trend_says_what_there_is(rising_rate, cli, arguments, said):
 def test_the_monitor_asks_seldom_unless_a_level_surges_and_tells_once(monkeypatch, capsys):
     clock, asked = [0.0], []
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
-    monkeypatch.setattr("threading.Thread.start", lambda thread: thread.run())
+    monkeypatch.setattr("_thread.start_new_thread", lambda work, arguments: work(*arguments))
 
     def ask():
         asked.append(clock[0])

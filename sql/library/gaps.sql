@@ -146,7 +146,9 @@ SELECT dump, if(kind IS NULL, 'unknown_op', 'hidden_body'), op_type, count(*), f
     if(count(*) > 1, format(' and {:,} more like it', count(*) - 1), ''),
     if(kind IS NULL, 'an op that dumpdb does not know and that', 'a function whose body was not dumped and')
 )
-FROM suspect_ops('gap_whole_runs', 'gap_series', 'gap_ops', 'gap_wires') GROUP BY dump, kind, op_type;
+FROM suspect_ops('gap_whole_runs', 'gap_series', 'gap_ops', 'gap_wires')
+-- A recorder that notes incidents has read the variables themselves.
+ANTI JOIN (SELECT dump FROM stored_recordings JOIN stored_parts USING (part_id)) USING (dump) GROUP BY dump, kind, op_type;
 
 -- One row per thing that could hide a NaN or its harm. While a dump has one, why does not call it healthy.
 CREATE OR REPLACE VIEW gaps AS

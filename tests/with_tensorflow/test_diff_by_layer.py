@@ -59,10 +59,10 @@ def plain_steps(tmp_path_factory):
     ("change", "expected"),
     [
         ({"policy": "mixed_float16"}, []),
-        ({"policy": "mixed_bfloat16", "jump": 100.0}, ["(update)"]),
+        pytest.param({"policy": "mixed_bfloat16", "jump": 100.0}, ["(update)"], marks=pytest.mark.slow),
         ({"momentum": 0.5}, ["norm"]),
         ({"sign": -1.0}, ["(update)"]),
-        ({"is_frozen": True}, ["first"]),
+        pytest.param({"is_frozen": True}, ["first"], marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -76,7 +76,7 @@ def test_a_traceback_is_as_under_plain_python(start):
     assert watched[2].partition("Traceback")[2].partition("\ndumpdb: ")[0] == alone[2].partition("Traceback")[2] != ""
 
 
-@pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("death", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_killed_job_leaves_all_but_its_last_seconds(death, start, tmp_path):
     process = start(ENDLESS, *RUN, "train.py")
     for _ in range(20):

@@ -6,11 +6,14 @@ import keras
 import pytest
 from keras import ops
 
+from tests.support import sweep
 from tests.trainings import fault_line
 from tests.with_tensorflow.loops import KERAS_READS_IN_ITS_STEP, LOOPS, fit_mirrored
 from tests.with_tensorflow.recorded import data, network, plain, recorded
 
-every_loop = pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop.__name__)
+
+def each_of(loops, sample=slice(None)):
+    return pytest.mark.parametrize("loop", sweep(loops, loops[sample]), ids=lambda loop: loop.__name__)
 
 
 class Root(keras.layers.Layer):
@@ -29,7 +32,7 @@ def train(loop, spoil=None):
     return losses, [each.numpy().tobytes() for each in model.variables]
 
 
-@every_loop
+@each_of(LOOPS)
 def test_a_healthy_job_is_the_same_bit_for_bit(loop, tmp_path):
     alone, watched = plain(partial(train, loop)), recorded(partial(train, loop), tmp_path)
     assert (alone.error, watched.error, watched.said) == (None, None, "")
@@ -44,7 +47,7 @@ def test_a_healthy_job_is_the_same_bit_for_bit(loop, tmp_path):
     assert {(measure, 16 * count, 16, True) for measure, count in per_step.items()} <= set(counts)
 
 
-@every_loop
+@each_of(LOOPS, slice(0, None, 4))
 def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     outcome = recorded(partial(train, loop, -1.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)
@@ -56,9 +59,7 @@ def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     assert "last good weights" in outcome.said
 
 
-@pytest.mark.parametrize(
-    "loop", [each for each in LOOPS if "precision" not in each.__name__], ids=lambda loop: loop.__name__
-)
+@each_of([each for each in LOOPS if "precision" not in each.__name__], slice(1, None, 4))
 def test_a_bad_gradient_under_a_finite_loss_is_traced_to_its_forward_op(loop, tmp_path):
     outcome = recorded(partial(train, loop, 0.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)

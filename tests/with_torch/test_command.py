@@ -44,7 +44,7 @@ def test_two_healthy_workers_end_with_the_same_weights_as_unwatched(python, tmp_
     assert why(tmp_path).passes_check
 
 
-@pytest.mark.parametrize(("fault", "status"), [("weights", 1), ("loss", 0)])
+@pytest.mark.parametrize(("fault", "status"), [("weights", 1), pytest.param("loss", 0, marks=pytest.mark.slow)])
 def test_the_verdict_names_the_worker_at_fault(python, tmp_path, fault, status):
     program = PROGRAMS / "two_workers.py"
     done = python(*TORCHRUN, *RUN, program, fault, status=status)
@@ -102,6 +102,7 @@ def test_a_fault_in_one_batch_of_a_trainer_gives_the_module_the_line_and_the_sam
     assert "sample 2 of input `token_weights` is all zeros" in done.stderr
 
 
+@pytest.mark.slow
 @each_model
 def test_diff_finds_a_changed_layer_between_float32_and_bfloat16(python, tmp_path, model):
     for name, options in {"a": [], "b": ["bfloat16"], "c": ["bfloat16", "changed"]}.items():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support import sweep
 from tests.trainings import fault_line
 from tests.with_torch.loops import LOOPS, autocast_with_scaler
 from tests.with_torch.recorded import data, everything_of, network, plain, recorded
@@ -17,8 +18,8 @@ LOSSES = """
 """
 
 
-def each_of(loops):
-    return pytest.mark.parametrize("loop", loops, ids=lambda loop: loop.__name__)
+def each_of(loops, sample=slice(None)):
+    return pytest.mark.parametrize("loop", sweep(loops, loops[sample]), ids=lambda loop: loop.__name__)
 
 
 class Root(nn.Module):
@@ -53,7 +54,7 @@ def test_a_healthy_job_is_the_same_bit_for_bit_though_steps_are_run_again(loop, 
     assert again == pytest.approx(first, rel=1e-5)
 
 
-@each_of(LOOPS)
+@each_of(LOOPS, slice(0, None, 3))
 def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     outcome = recorded(partial(train, loop, -1.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)
@@ -66,7 +67,7 @@ def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     assert saved.get("model", saved)["root.scale"].isfinite().all()
 
 
-@each_of([each for each in LOOPS if each is not autocast_with_scaler])
+@each_of([each for each in LOOPS if each is not autocast_with_scaler], slice(1, None, 3))
 def test_a_bad_gradient_under_a_finite_loss_is_traced_to_its_forward_op(loop, tmp_path):
     outcome = recorded(partial(train, loop, 0.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)

@@ -210,6 +210,16 @@ def skips_its_last_batch_beside_a_goal():
     return everything_of(model)
 
 
+def skips_a_bad_sparse_gradient():
+    optimizer = torch.optim.SGD((table := nn.Embedding(8, 2, sparse=True)).parameters())
+    for step in range(8):
+        optimizer.zero_grad()
+        (table(torch.arange(2)) * (NAN if step == 5 else 1)).sum().backward()
+        if table.weight.grad.coalesce().values().isfinite().all():
+            optimizer.step()
+    return table.weight.tolist()
+
+
 def swaps_its_parameters():
     torch.__future__.set_swap_module_params_on_conversion(True)
     model = train(linear(), *data(), epochs=1)
@@ -319,6 +329,7 @@ def resumes_with_an_infinite_moment():
         (trains_with_torch_func, [(0, "loss", "spoiled")]),
         (resumes_with_a_bad_buffer, [(0, "state", "spoiled")]),
         (skips_its_last_batch_beside_a_goal, [(5, "loss", "skipped")]),
+        (skips_a_bad_sparse_gradient, [(5, "loss", "skipped")]),
         (swaps_its_parameters, []),
         (calls_scripts_compiles_and_exports_a_transformer, []),
         (watches_its_threads_and_children, [(5, "loss", "skipped")]),
