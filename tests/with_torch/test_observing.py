@@ -241,6 +241,7 @@ def calls_scripts_compiles_and_exports_a_transformer():
 def watches_its_threads_and_children():
     heard = []
     signal.signal(signal.SIGCHLD, lambda *_: heard.append(None))
+    os.register_at_fork(before=lambda: heard.append(None))
     skips_by_its_loss()
     unasked = len(heard)
     subprocess.run(["true"], check=True)

@@ -3,18 +3,22 @@
 import gc
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from dumpdb.formats.ownership import USER, ownerships_of
 from dumpdb.recording.errors import UnreplayableError
 from dumpdb.recording.hooks import signals
+from dumpdb.recording.hooks.patching import Patches
 from dumpdb.recording.replay import sandbox
 
 Result = TypeVar("Result")
@@ -28,6 +32,24 @@ _forking_thread: int | None = None
 def is_forking_for_replay() -> bool:
     """Tells a handler of `os.register_at_fork` that this fork is none of the program's."""
     return _forking_thread == threading.get_ident()
+
+
+@contextmanager
+def hidden_from_fork_handlers() -> Iterator[None]:
+    """Keeps the forks for replays from the handlers that the user's own code registers. Libraries need theirs."""
+    register = os.register_at_fork
+
+    def unless_replaying(handler: Callable[[], Any], path: str) -> None:
+        if not (is_forking_for_replay() and ownerships_of([path])[path] == USER):
+            handler()
+
+    def register_at_fork(**handlers: Any) -> None:
+        path = sys._getframe(1).f_code.co_filename
+        register(**{when: partial(unless_replaying, handler, path) for when, handler in handlers.items() if handler})
+
+    with Patches() as patches:
+        patches.replace(os, "register_at_fork", register_at_fork)
+        yield
 
 
 def run_in_fork(work: Callable[[], Result], writable: Path, lock: AbstractContextManager[Any]) -> Result:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 from dumpdb.recording.errors import described, error_behind
 from dumpdb.recording.hooks import signals
 from dumpdb.recording.hooks.warning_places import warnings_at_the_programs_lines
-from dumpdb.recording.replay.fork import is_forking_for_replay
+from dumpdb.recording.replay.fork import hidden_from_fork_handlers, is_forking_for_replay
 from dumpdb.recording.session import child_processes
 from dumpdb.recording.session.analysis_client import Analysis
 from dumpdb.recording.session.directories import have_peers_ended, worker_number
@@ -44,6 +44,7 @@ class Session:
         self._hooks.enter_context(signals.wrapped_handlers())
         self._hooks.enter_context(warnings_at_the_programs_lines())
         self._hooks.enter_context(child_processes.watched_children(self.directory))
+        self._hooks.enter_context(hidden_from_fork_handlers())
         self._hooks.enter_context(self._imports)
         self._attach()
 
