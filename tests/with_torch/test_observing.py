@@ -6,6 +6,7 @@ import itertools
 import math
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -220,6 +221,11 @@ def skips_a_bad_sparse_gradient():
     return table.weight.tolist()
 
 
+def pickles_functions_for_a_pool():
+    train(linear(), *data(), epochs=1)
+    return [pickle.loads(pickle.dumps(each)) is each for each in (torch.save, nn.utils.clip_grad_norm_)]
+
+
 def swaps_its_parameters():
     torch.__future__.set_swap_module_params_on_conversion(True)
     model = train(linear(), *data(), epochs=1)
@@ -331,6 +337,7 @@ def resumes_with_an_infinite_moment():
         (resumes_with_a_bad_buffer, [(0, "state", "spoiled")]),
         (skips_its_last_batch_beside_a_goal, [(5, "loss", "skipped")]),
         (skips_a_bad_sparse_gradient, [(5, "loss", "skipped")]),
+        (pickles_functions_for_a_pool, []),
         (swaps_its_parameters, []),
         (calls_scripts_compiles_and_exports_a_transformer, []),
         (watches_its_threads_and_children, [(5, "loss", "skipped")]),

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 Hook = Callable[..., Any]
@@ -39,6 +40,8 @@ class Patches:
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
         """Replaces a function by another, which takes on its name and documentation."""
         functools.update_wrapper(replacement, vars(owner)[name])
+        if isinstance(owner, ModuleType):  # Pickle looks a function up by these, as when a pool is to call it.
+            replacement.__module__, replacement.__qualname__ = owner.__name__, name
         replacement.autograph_info__ = None  # So TensorFlow does not rewrite it.
         self.set(owner, name, replacement)
 
