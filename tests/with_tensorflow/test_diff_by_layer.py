@@ -59,18 +59,20 @@ def plain_steps(tmp_path_factory):
     ("change", "expected"),
     [
         ({"policy": "mixed_float16"}, []),
-        pytest.param({"policy": "mixed_bfloat16", "jump": 100.0}, ["(update)"], marks=pytest.mark.slow),
+        ({"policy": "mixed_bfloat16", "jump": 100.0}, ["(update)"]),
         ({"momentum": 0.5}, ["norm"]),
         ({"sign": -1.0}, ["(update)"]),
-        pytest.param({"is_frozen": True}, ["first"], marks=pytest.mark.slow),
+        ({"is_frozen": True}, ["first"]),
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_later_steps_state_and_updates_count_too(plain_steps, tmp_path, change, expected):
     recorded(partial(three_steps, **change), tmp_path, steps="all")
     assert in_child(partial(origins, by="layer"), plain_steps, tmp_path)[:2] == (expected, not expected)
 
 
+@pytest.mark.slow
 def test_two_debug_modes_are_compared_by_what_both_have(tmp_path):
     def dump(mode):
         keras.utils.set_random_seed(0)

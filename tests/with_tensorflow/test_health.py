@@ -66,6 +66,7 @@ def test_a_dump_gives_the_measures_and_findings_of_the_recording(tmp_path):
     assert found == expected
 
 
+@pytest.mark.slow
 def test_a_dump_is_freed_of_its_loss_scale(tmp_path):
     def scaled():
         keras.mixed_precision.set_global_policy("mixed_float16")
@@ -104,6 +105,7 @@ def test_a_frozen_layer_is_not_left_out_and_a_forgotten_one_is(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["generator", "stateful_op", "counter"])
+@pytest.mark.slow
 def test_a_survey_sees_past_what_a_function_moves_on(source, tmp_path):
     def train():
         model, generator, counter = ailing(), tf.random.Generator.from_seed(1), tf.Variable(0)

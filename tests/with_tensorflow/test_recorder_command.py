@@ -107,6 +107,7 @@ def test_a_full_disk_gives_one_warning_and_the_training_goes_on(start):
     assert err.count("dumpdb:") == 1 and "goes on unwatched" in err
 
 
+@pytest.mark.slow
 def test_variables_beyond_the_memory_budget_give_one_warning(start):
     text = HEALTHY.replace("tf.Variable(1.0)", "tf.Variable(tf.ones(10**6))").replace(
         "float(step(tf.constant(1.0)))", "len(step(tf.constant(1.0)))"
@@ -123,6 +124,7 @@ def test_the_readme_shows_what_its_example_says(start):
     assert status == 1 and " ".join(shown.split()) in err
 
 
+@pytest.mark.slow
 def test_a_mask_that_overflows_float16_is_blamed_on_its_line(start):
     status, _, err = ended(start("", *RUN, PROJECT / "tests/corpus/programs/verdicts/fp16_mask.py"))
     assert status == 1 and "scores - 1e30 * padding" in err

@@ -12,7 +12,7 @@ from tests.with_tensorflow.loops import KERAS_READS_IN_ITS_STEP, LOOPS, fit_mirr
 from tests.with_tensorflow.recorded import data, network, plain, recorded
 
 
-def each_of(loops, sample=slice(None)):
+def each_of(loops, sample):
     return pytest.mark.parametrize("loop", sweep(loops, loops[sample]), ids=lambda loop: loop.__name__)
 
 
@@ -32,7 +32,7 @@ def train(loop, spoil=None):
     return losses, [each.numpy().tobytes() for each in model.variables]
 
 
-@each_of(LOOPS)
+@each_of(LOOPS, slice(1, None, 2))
 def test_a_healthy_job_is_the_same_bit_for_bit(loop, tmp_path):
     alone, watched = plain(partial(train, loop)), recorded(partial(train, loop), tmp_path)
     assert (alone.error, watched.error, watched.said) == (None, None, "")
@@ -59,7 +59,7 @@ def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     assert "last good weights" in outcome.said
 
 
-@each_of([each for each in LOOPS if "precision" not in each.__name__], slice(1, None, 4))
+@each_of([each for each in LOOPS if "precision" not in each.__name__], slice(2, None, 4))
 def test_a_bad_gradient_under_a_finite_loss_is_traced_to_its_forward_op(loop, tmp_path):
     outcome = recorded(partial(train, loop, 0.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)

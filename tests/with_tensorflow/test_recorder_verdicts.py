@@ -67,6 +67,7 @@ def tensor_of(directory, node):
     return dumpdb.ingest(directory).get_tensors(node, run=1)[0]
 
 
+@pytest.mark.slow
 def test_a_small_budget_keeps_the_batch_and_the_origin_first(tmp_path):
     outcome = recorded(partial(fit_spoiled), tmp_path, values_mb=0.001)
     assert outcome.verdict["op_type"] == "Log"
@@ -205,6 +206,7 @@ def test_a_fault_in_an_early_stage_of_a_pipeline_is_found(tmp_path):
     assert (verdict["kind"], verdict["phase"], verdict["source_line"]) == ("op", "input", fault_line(unit))
 
 
+@pytest.mark.slow
 def test_a_failure_long_after_the_start_is_replayed_from_a_later_snapshot(tmp_path):
     def program():
         x, y = data(3000 * 8)
@@ -281,6 +283,7 @@ def test_chosen_steps_are_measured_as_they_run_if_they_cannot_be_run_again(tmp_p
 
 
 @pytest.mark.parametrize("loop", [loops.fit_xla, loops.eager, loops.function], ids=lambda loop: loop.__name__)
+@pytest.mark.slow
 def test_chosen_steps_are_recorded_and_change_nothing(loop, tmp_path):
     def program():
         return loop(network, *data())[1]

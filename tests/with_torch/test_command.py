@@ -37,6 +37,7 @@ def why(directory):
         return db.why()
 
 
+@pytest.mark.slow
 def test_two_healthy_workers_end_with_the_same_weights_as_unwatched(python, tmp_path):
     program = PROGRAMS / "two_workers.py"
     watched = python(*TORCHRUN, *RUN, "--record", "6", program, "none")
@@ -70,6 +71,7 @@ def test_a_script_that_only_evaluates_is_explained_at_its_exit(python, tmp_path)
     assert "log of an input whose minimum is -0.76" in python(*RUN, "score.py").stderr
 
 
+@pytest.mark.slow
 def test_keras_is_the_same_bit_for_bit(python, tmp_path):
     program = PROGRAMS / "keras_fit.py"
     assert python(*RUN, "--record", "9", program, "1").stdout == python(program, "1").stdout

@@ -18,7 +18,7 @@ LOSSES = """
 """
 
 
-def each_of(loops, sample=slice(None)):
+def each_of(loops, sample):
     return pytest.mark.parametrize("loop", sweep(loops, loops[sample]), ids=lambda loop: loop.__name__)
 
 
@@ -39,7 +39,7 @@ def train(loop, spoil=None):
     return everything_of(model)
 
 
-@each_of(LOOPS)
+@each_of(LOOPS, slice(2, None, 3))
 def test_a_healthy_job_is_the_same_bit_for_bit_though_steps_are_run_again(loop, tmp_path):
     alone, watched = plain(partial(train, loop)), recorded(partial(train, loop), tmp_path, steps="0,9")
     assert (alone.error, watched.error) == (None, None)
