@@ -84,6 +84,11 @@ def sweep(cases, always):
     return params
 
 
+def each_loop(loops, sample):
+    """Runs a test on each kind of training loop. Those outside the slice `sample` are marked slow."""
+    return pytest.mark.parametrize("loop", sweep(loops, loops[sample]), ids=lambda loop: loop.__name__)
+
+
 def crossed(first, second):
     """Parameters for every pair of two values. The sample is the fewest pairs in which each value occurs."""
     first, second = list(first), list(second)

@@ -18,7 +18,7 @@ def described(error: BaseException) -> str:
 
 
 def error_behind(error: BaseException | None) -> BaseException | None:
-    """Returns what ended a program. One that handles an exception by exiting with a failure has died of it."""
+    """For a failing `sys.exit` in an `except` block, returns the caught exception. Otherwise returns `error`."""
     if type(error) is SystemExit and error.code and isinstance(error.__context__, Exception):
         return error.__context__
     return error

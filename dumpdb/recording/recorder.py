@@ -128,7 +128,7 @@ class Recorder:
         self._stop_if_spoiled()
 
     def must_stop_soon(self) -> bool:
-        return not self._settings.keep_going and self._variables.has_news(self.adapter.check_state())
+        return not self._settings.keep_going and self._variables.has_newly_bad(self.adapter.check_state())
 
     def on_checkpoint(self) -> None:
         self._tracker.check_state()

@@ -3,17 +3,12 @@
 from functools import partial
 
 import keras
-import pytest
 from keras import ops
 
-from tests.support import sweep
+from tests.support import each_loop
 from tests.trainings import fault_line
 from tests.with_tensorflow.loops import KERAS_READS_IN_ITS_STEP, LOOPS, fit_mirrored
 from tests.with_tensorflow.recorded import data, network, plain, recorded
-
-
-def each_of(loops, sample):
-    return pytest.mark.parametrize("loop", sweep(loops, loops[sample]), ids=lambda loop: loop.__name__)
 
 
 class Root(keras.layers.Layer):
@@ -32,7 +27,7 @@ def train(loop, spoil=None):
     return losses, [each.numpy().tobytes() for each in model.variables]
 
 
-@each_of(LOOPS, slice(1, None, 2))
+@each_loop(LOOPS, slice(1, None, 2))
 def test_a_healthy_job_is_the_same_bit_for_bit(loop, tmp_path):
     alone, watched = plain(partial(train, loop)), recorded(partial(train, loop), tmp_path)
     assert (alone.error, watched.error, watched.said) == (None, None, "")
@@ -47,7 +42,7 @@ def test_a_healthy_job_is_the_same_bit_for_bit(loop, tmp_path):
     assert {(measure, 16 * count, 16, True) for measure, count in per_step.items()} <= set(counts)
 
 
-@each_of(LOOPS, slice(0, None, 4))
+@each_loop(LOOPS, slice(0, None, 4))
 def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     outcome = recorded(partial(train, loop, -1.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)
@@ -59,7 +54,7 @@ def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     assert "last good weights" in outcome.said
 
 
-@each_of([each for each in LOOPS if "precision" not in each.__name__], slice(2, None, 4))
+@each_loop([each for each in LOOPS if "precision" not in each.__name__], slice(2, None, 4))
 def test_a_bad_gradient_under_a_finite_loss_is_traced_to_its_forward_op(loop, tmp_path):
     outcome = recorded(partial(train, loop, 0.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import sweep
+from tests.support import each_loop
 from tests.trainings import fault_line
 from tests.with_torch.loops import LOOPS, autocast_with_scaler
 from tests.with_torch.recorded import data, everything_of, network, plain, recorded
@@ -16,10 +16,6 @@ LOSSES = """
     SEMI JOIN edges e ON e.graph_id = runs.graph_id AND e.src_node = d.node_name AND e.dst_node SIMILAR TO 'loss(\\.1)?'
     WHERE measure = 'loss' GROUP BY step
 """
-
-
-def each_of(loops, sample):
-    return pytest.mark.parametrize("loop", sweep(loops, loops[sample]), ids=lambda loop: loop.__name__)
 
 
 class Root(nn.Module):
@@ -39,7 +35,7 @@ def train(loop, spoil=None):
     return everything_of(model)
 
 
-@each_of(LOOPS, slice(2, None, 3))
+@each_loop(LOOPS, slice(2, None, 3))
 def test_a_healthy_job_is_the_same_bit_for_bit_though_steps_are_run_again(loop, tmp_path):
     alone, watched = plain(partial(train, loop)), recorded(partial(train, loop), tmp_path, steps="0,9")
     assert (alone.error, watched.error) == (None, None)
@@ -54,7 +50,7 @@ def test_a_healthy_job_is_the_same_bit_for_bit_though_steps_are_run_again(loop, 
     assert again == pytest.approx(first, rel=1e-5)
 
 
-@each_of(LOOPS, slice(0, None, 3))
+@each_loop(LOOPS, slice(0, None, 3))
 def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     outcome = recorded(partial(train, loop, -1.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)
@@ -67,7 +63,7 @@ def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     assert saved.get("model", saved)["root.scale"].isfinite().all()
 
 
-@each_of([each for each in LOOPS if each is not autocast_with_scaler], slice(1, None, 3))
+@each_loop([each for each in LOOPS if each is not autocast_with_scaler], slice(1, None, 3))
 def test_a_bad_gradient_under_a_finite_loss_is_traced_to_its_forward_op(loop, tmp_path):
     outcome = recorded(partial(train, loop, 0.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)

@@ -22,9 +22,9 @@ class StateMonitor:
         """Returns the variables that hold something worse than was intended."""
         return {key: value for key, value in state.items() if value > self._intended.get(key, NonFinite.NONE)}
 
-    def has_news(self, state: Mapping[str, NonFinite]) -> bool:
+    def has_newly_bad(self, state: Mapping[str, NonFinite]) -> bool:
         """Whether `newly_bad` would return anything."""
-        return any(value > self._reported.get(key, NonFinite.NONE) for key, value in self.bad_in(state).items())
+        return bool(self._unreported(self.bad_in(state)))
 
     def newly_bad(self, state: Mapping[str, NonFinite], trained: Collection[str] = ()) -> dict[str, NonFinite]:
         """Returns the bad variables that the last call did not. No NaN is intended in one that is `trained`."""
@@ -32,6 +32,9 @@ class StateMonitor:
             if self._intended.get(key) is NonFinite.NAN:
                 del self._intended[key]
         bad = self.bad_in(state)
-        new = {key: value for key, value in bad.items() if value > self._reported.get(key, NonFinite.NONE)}
+        new = self._unreported(bad)
         self._reported = bad
         return new
+
+    def _unreported(self, bad: Mapping[str, NonFinite]) -> dict[str, NonFinite]:
+        return {key: value for key, value in bad.items() if value > self._reported.get(key, NonFinite.NONE)}

@@ -123,11 +123,13 @@ def _watch_children(patches: Patches, directory: Path) -> None:
 
 def _may_start_python(command: str) -> bool:
     """Whether a command names Python, or begins with a script, such as a package's console script."""
+    if _MAY_START_PYTHON.search(command):
+        return True
     for path in filter(None, map(shutil.which, command.split()[:_WORDS_BEFORE_A_SCRIPT])):
         with suppress(OSError), open(path, "rb") as file:
             if file.read(2) == b"#!":
                 return True
-    return bool(_MAY_START_PYTHON.search(command))
+    return False
 
 
 def _with_changed_arguments(original: Callable[..., Any], change: Callable[..., Sequence[Any]]) -> Callable[..., Any]:

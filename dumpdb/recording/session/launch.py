@@ -44,7 +44,7 @@ def begin(journal_path: str, descriptor: int, database: str, settings: Mapping[s
     failures: list[SystemExit] = []
 
     def ends_spoiled() -> bool:
-        error = getattr(sys, "last_value", None) or next(filter(_has_reached_the_top, failures), None)
+        error = getattr(sys, "last_value", None) or next(filter(_was_uncaught, failures), None)
         return session.finish(error, program_has_ended=True).outcome == "spoiled"
 
     def note_exit(*status: Any) -> NoReturn:
@@ -74,7 +74,7 @@ def begin(journal_path: str, descriptor: int, database: str, settings: Mapping[s
     session.start()
 
 
-def _has_reached_the_top(error: BaseException) -> bool:
+def _was_uncaught(error: BaseException) -> bool:
     top = error.__traceback__
     return top is not None and top.tb_frame.f_code.co_name in ("<module>", "_run_module_as_main")
 

@@ -83,7 +83,7 @@ class Survey(TorchFunctionMode):  # type: ignore[misc]
             output.register_hook(partial(self._within_call, self._measure, site._replace(curve=GRADIENT), -1))
 
     def _within_call(self, work: Callable[..., None], *args: Any) -> None:
-        """Measures in the midst of the program's own call, where no HookGuard stands between the two."""
+        """Runs a measurement inside a module call. As HookGuard does, it catches faults and defers signal handlers."""
         self._uninterrupted(work, args)
         if signals.pending:
             signals.deliver()

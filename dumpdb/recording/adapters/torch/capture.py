@@ -71,7 +71,7 @@ class Capture:
                 self._end_backward(call, args, kwargs, result)
             elif kind in _WRITES:
                 steps.after_write()
-            elif about.ranks:
+            elif about.is_inequality:
                 for tensor in leaves(arguments):
                     if tensor.numel() == 1:
                         steps.results.read(tensor)

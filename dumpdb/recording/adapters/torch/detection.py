@@ -15,7 +15,8 @@ _ARGUMENTS = ("outputs", "grad_outputs", "retain_graph", "create_graph", "inputs
 def on_training(patches: Patches, callback: Callable[[], None]) -> None:
     """Calls back before each backward pass that gives gradients to parameters.
 
-    A plain tensor counts as one once `torch.autograd.grad` has freed a graph for it before, unlike an input.
+    A plain leaf tensor counts as a parameter from its second `torch.autograd.grad` without `retain_graph` on.
+    An input is differentiated only once.
     """
     original = private.run_backward()
     differentiated: WeakIdDict[bool] = WeakIdDict()

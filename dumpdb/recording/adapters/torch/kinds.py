@@ -28,7 +28,7 @@ class Function(NamedTuple):
     kind: Kind
     draws: bool
     compares: bool  # A program may test its loss by a comparison, as in `loss != loss`.
-    ranks: bool  # It asks which is the greater, as in `loss < best`. That counts as reading a metric.
+    is_inequality: bool  # Less than or greater than, as in `loss < best`. That counts as reading a metric.
 
 
 _NAMES = {
@@ -54,7 +54,7 @@ _DRAWS = re.compile(
     r"|binomial|cauchy|geometric|attention|orthogonal"
 )
 _COMPARES = re.compile(r"_?_?(eq|ne|[lg][te])_?_?")
-_RANKS = re.compile(r"_?_?[lg][te]_?_?")
+_INEQUALITIES = re.compile(r"_?_?[lg][te]_?_?")
 known: dict[Callable[..., Any], Function] = {}
 
 
@@ -66,6 +66,6 @@ def learn(function: Callable[..., Any]) -> Function:
     if (getattr(function, "__module__", None) or "").startswith(("torch.distributed", "torch._ops.c10d")):
         kind = Kind.COLLECTIVE
     known[function] = Function(
-        kind, bool(_DRAWS.search(name)), bool(_COMPARES.fullmatch(name)), bool(_RANKS.fullmatch(name))
+        kind, bool(_DRAWS.search(name)), bool(_COMPARES.fullmatch(name)), bool(_INEQUALITIES.fullmatch(name))
     )
     return known[function]

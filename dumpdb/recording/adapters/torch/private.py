@@ -59,7 +59,7 @@ def is_tracing() -> bool:
 
 
 def allow_swapping(patches: Patches) -> None:
-    """`swap_tensors` refuses a tensor with weak references. The recorder's have no callback, and do not mind."""
+    """Makes `swap_tensors` accept tensors whose weak references have no callback, as the recorder's have none."""
 
     def with_callbacks(tensor: torch.Tensor) -> list[Any]:
         return [each for each in weakref.getweakrefs(tensor) if getattr(each, "__callback__", True)]
@@ -68,12 +68,12 @@ def allow_swapping(patches: Patches) -> None:
 
 
 def keep_fast_paths(patches: Patches, mode: Any) -> None:
-    """Hides a mode from a Transformer layer whose `forward` is called directly. It would compute in another way."""
+    """Hides a mode from `has_torch_function`, so that a direct `forward` of a Transformer keeps its fast path."""
     original = torch.overrides.has_torch_function
 
     @never_compiled
     def has_torch_function(arguments: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # It no longer knows the original by its name.
+        if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace the original once it has been replaced.
             return torch.overrides.has_torch_function_variadic(*arguments)
         if not is_on_top(mode):
             return original(arguments)

@@ -56,7 +56,7 @@ class State:
         return self._variables.snapshot(self._replaced())
 
     def keyed_tensors(self) -> list[tuple[str, Tensor]]:
-        """Returns each tensor with its key in a snapshot. A replacement comes last again, with the key of its place."""
+        """Returns each variable with its snapshot key, then each reassigned tensor with the key that it took over."""
         return [*((variable.key, tensor) for tensor, variable in self._variables.items()), *self._replaced().items()]
 
     def restore(self, snapshot: HostSnapshot) -> None:

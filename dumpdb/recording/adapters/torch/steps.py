@@ -67,9 +67,9 @@ class Steps:
         is_updated = self._has_stepped or (self._written and not self._unwritten)
         has_news = results.has_bad_reading or results.rejected_loss or self.needs_snapshot
         is_evaluated = not self.trains and (has_news or (results.has_read and not self.has_graph))
-        is_given_up = results.rejected_loss and not self._variables.gradients()
+        is_rejected = results.rejected_loss and not self._variables.gradients()
         is_long = segment.size > self._sink.memory_limit / 2 or len(segment.entries) > _MOST_ENTRIES
-        if is_updated or is_evaluated or is_given_up or is_long:
+        if is_updated or is_evaluated or is_rejected or is_long:
             self.close()
 
     def before_use(self, variables: Iterable[Variable | None]) -> None:
@@ -157,7 +157,7 @@ class Steps:
             self.close()
 
     def after_write(self) -> None:
-        """An update that is written out op by op ends with its last variable."""
+        """Ends the segment after the last write of a manual update, if the job must be stopped."""
         if self._written and self._unwritten == {} and self._sink.must_stop_soon():
             self.needs_snapshot = True
             self.close()

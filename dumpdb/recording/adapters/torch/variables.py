@@ -46,8 +46,8 @@ class Variables(WeakIdDict[Variable]):
             return key
         count = self._namesakes[name] = self._namesakes.get(name, 0) + 1
         self._keys.put(tensor, key := name if count == 1 else f"{name}#{count}")
-        is_as_made = not ((is_optimizer_state and tensor.ndim) or self._was_finite.get(tensor))
-        if is_as_made and (value := worst_value(tensor)):
+        is_initial_value = not ((is_optimizer_state and tensor.ndim) or self._was_finite.get(tensor))
+        if is_initial_value and (value := worst_value(tensor)):
             self._sink.on_initial_value(key, value)
         return key
 
