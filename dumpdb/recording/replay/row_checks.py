@@ -7,7 +7,7 @@ read there even if the model is on a GPU, and one that hangs or crashes does not
 import itertools
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -34,7 +34,7 @@ def check_rows(adapter: Adapter, segments: Iterable[Segment], writer: RecordingW
             check.apply(result)
 
 
-def _run(prepare: Any, checks: Sequence[RowCheck]) -> list[Any]:
+def _run(prepare: Callable[[], None], checks: Sequence[RowCheck]) -> list[Any]:
     prepare()
     deadline = time.monotonic() + _SECONDS
     results: list[Any] = []

@@ -70,6 +70,10 @@ class SampleAxis:
         """Returns the labels in a shape that broadcasts to the tensor, which has `rank` axes."""
         return self.labels.reshape([-1 if axis == self.axis else 1 for axis in range(rank)])
 
+    def other_axes(self, rank: int) -> tuple[int, ...]:
+        """Returns the axes to reduce for one value per label, in a tensor with `rank` axes."""
+        return tuple(axis for axis in range(rank) if axis != self.axis)
+
     def label_at(self, index: Sequence[int]) -> int:
         """Returns the label of one element."""
         return int(self.labels[0 if self.axis is None else index[self.axis]])

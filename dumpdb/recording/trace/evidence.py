@@ -11,13 +11,13 @@ from contextlib import suppress
 import numpy as np
 
 from dumpdb.recording.trace.operand_sources import note_first_uses, note_operand_sources
-from dumpdb.recording.trace.ops import ODD_OP_ERRORS, Output, Trace, TracedOp, origins, reduces_a_mask
+from dumpdb.recording.trace.ops import READ_OPS, UNEXPECTED_OP_ERRORS, Trace, TracedOp, origins, reduces_a_mask
 
 _CLASS_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
 # For each op that picks scores by labels or actions, the position of those among its inputs.
 _LABELS = dict.fromkeys([*_CLASS_LOSSES, "gather", "SparseSoftmaxCrossEntropyWithLogits", "GatherV2"], 1)
 _ASSIGNMENTS = ("copy_", "AssignVariableOp")
-_LEAVES = ("constant", "Const", "input", "variable", "read", "ReadVariableOp")
+_LEAVES = ("constant", "Const", "input", "variable", *READ_OPS)
 # These ops can drop the bad elements of an input.
 _SELECTIONS = (
     *("diagonal", "index", "masked_fill", "masked_fill_", "masked_select", "nan_to_num", "trace", "tril", "triu"),
@@ -44,35 +44,35 @@ def note_assignments(trace: Trace) -> None:
 
 def note_evidence(trace: Trace) -> None:
     """Gives each origin the attributes that name its public function, its known fault and its operand's sources."""
-    suspects = origins(trace)
-    _note_public_functions(suspects, trace)
-    for node in suspects:
-        with suppress(*ODD_OP_ERRORS):
+    origin_ops = origins(trace)
+    _note_public_functions(origin_ops, trace)
+    for node in origin_ops:
+        with suppress(*UNEXPECTED_OP_ERRORS):
             if reduces_a_mask(node):
                 _note_masked_label(node)
             elif any(output.has_nan for output in node.outputs):
                 _note_unused_labels(node)
                 _note_boolean_mask(node)
                 _note_negative_variance(node)
-    _note_hidden_values(suspects, trace)
-    with suppress(*ODD_OP_ERRORS):
+    _note_hidden_values(origin_ops, trace)
+    with suppress(*UNEXPECTED_OP_ERRORS):
         _note_bad_settings(trace)
     note_first_uses(trace)
-    with suppress(*ODD_OP_ERRORS):
-        note_operand_sources([node for node in suspects if node.op_type not in _LEAVES], trace)
+    with suppress(*UNEXPECTED_OP_ERRORS):
+        note_operand_sources([node for node in origin_ops if node.op_type not in _LEAVES], trace)
 
 
-def _note_public_functions(suspects: list[TracedOp], trace: Trace) -> None:
-    """Sets `public_function` where the origin is one of several ops in a call of the framework, and so hides in it."""
+def _note_public_functions(origin_ops: list[TracedOp], trace: Trace) -> None:
+    """Sets `public_function` on each origin that is an internal op of a framework function, such as a loss."""
     op_types: defaultdict[Hashable, set[str]] = defaultdict(set)  # By the call.
     for node in trace.nodes:
         if node.context.function and node.op_type not in _LEAVES and not node.forward:
             op_types[_call_of(node)].add(node.op_type)
-    for node in suspects:
-        written = node.forward or node
-        is_hidden = node.op_type in _LEAVES or len(op_types[_call_of(written)]) > 1
-        function = written.context.function
-        if function and (is_hidden or ("raised" in node.attributes and function != node.op_type)):
+    for node in origin_ops:
+        forward_op = node.forward or node
+        is_internal = node.op_type in _LEAVES or len(op_types[_call_of(forward_op)]) > 1
+        function = forward_op.context.function
+        if function and (is_internal or ("raised" in node.attributes and function != node.op_type)):
             node.attributes["public_function"] = function
 
 
@@ -80,7 +80,7 @@ def _call_of(node: TracedOp) -> Hashable:
     return node.context.function, *node.context.stack[-1:]
 
 
-def _note_hidden_values(suspects: list[TracedOp], trace: Trace) -> None:
+def _note_hidden_values(origin_ops: list[TracedOp], trace: Trace) -> None:
     """Sets `hidden_by` on each origin whose bad value a later op keeps from the loss, but not from its gradient."""
     if any(given.is_bad for node in trace.nodes if node.op_type == "loss" for _, given in node.inputs):
         return
@@ -91,7 +91,7 @@ def _note_hidden_values(suspects: list[TracedOp], trace: Trace) -> None:
         is_selection = node.op_type in _SELECTIONS and not any(output.is_bad for output in node.outputs)
         if selection := node.op_type if is_selection else hidden_by.get(node):
             hidden_by |= {given.node: selection for _, given in node.inputs if given.is_bad}
-    for node in suspects:
+    for node in origin_ops:
         if (node.forward or node) in hidden_by and (node.op_type == "input" or node.op_type not in _LEAVES):
             node.attributes["hidden_by"] = hidden_by[node.forward or node]
 
@@ -135,7 +135,7 @@ def _note_unused_labels(node: TracedOp) -> None:
     loss = next((op for op in _first_inputs_from(node) if op.op_type in _CLASS_LOSSES), None)
     if loss is None or not (loss is node or node.op_type in ("div", "div_")):
         return
-    _, labels, *class_weights = (given for _, given in loss.inputs)
+    _, labels, *class_weights = loss.operands
     ignored = loss.attributes.get("ignore_index")
     if labels.low is None:  # The batch is empty.
         return
@@ -173,7 +173,7 @@ def _note_boolean_mask(node: TracedOp) -> None:
     names = f"{node.context.function} {node.op_type}"
     if "attention" not in names and "transformer" not in names:
         return
-    waiting: list[Output] = [given for _, given in node.inputs]
+    waiting = node.operands
     seen = set(waiting)
     while waiting:
         output = waiting.pop()
@@ -181,6 +181,6 @@ def _note_boolean_mask(node: TracedOp) -> None:
             node.attributes["boolean_mask"] = True
             return
         if output.is_bad and output.node.context.stack == node.context.stack:
-            earlier = {given for _, given in output.node.inputs} - seen
+            earlier = set(output.node.operands) - seen
             waiting += earlier
             seen |= earlier

@@ -11,12 +11,11 @@ from pathlib import PurePath
 from typing import Any
 
 from dumpdb.formats.ownership import FRAMEWORK, USER, ownerships_of
-from dumpdb.recording.trace.ops import Frame, Output, Trace, TracedOp
+from dumpdb.recording.trace.ops import READ_OPS, Frame, Output, Trace, TracedOp
 
 # The position of the divisor among the inputs of each division.
 _DIVISORS = {"addcdiv": 2, "addcdiv_": 2} | dict.fromkeys(("div", "div_", "RealDiv", "Div", "remainder", "fmod"), 1)
 _LOGARITHMS = {"xlogy": 1, "Xlogy": 1}  # The position of the input whose logarithm the op takes.
-_READS = ("read", "ReadVariableOp")
 _CONSTANTS = ("constant", "Const")
 # These ops only rearrange or convert their first input, so they are not worth naming as a source.
 _MOVES = (
@@ -126,7 +125,7 @@ def _zero_sources(operand: Output) -> list[Output]:
 
 def _is_given(output: Output) -> bool:
     """Whether a tensor is an input or a variable, and so was not computed in the step."""
-    return output.node.op_type in ("input", *_READS)
+    return output.node.op_type in ("input", *READ_OPS)
 
 
 def _only_variable_behind(operand: Output) -> Output | None:
@@ -136,7 +135,7 @@ def _only_variable_behind(operand: Output) -> Output | None:
     seen = set(waiting)
     while waiting and len(seen) < _MOST_VISITED:
         node = waiting.pop()
-        if node.op_type in _READS:
+        if node.op_type in READ_OPS:
             reads[_variable_name(node)] = node.outputs[0]
         elif node.feeds or not (node.inputs or _is_setting(node)):
             return None
@@ -154,7 +153,7 @@ def _largest_variables(trace: Trace) -> dict[TracedOp, Output]:
     for node in trace.nodes:
         if node.context.phase != "forward":
             continue
-        if node.op_type in _READS:
+        if node.op_type in READ_OPS:
             # A variable with no positive value may be a mask, which is large on purpose.
             reads = [read for read in node.outputs if _is_float(read) and (read.high or 0) > 0]
         else:
@@ -185,7 +184,7 @@ def _describe(source: Output, origin: TracedOp) -> dict[str, Any]:
     node = source.node
     facts: dict[str, Any] = {"min": source.low, "max": source.high}
     facts |= {"zeros": source.zero_count, "count": math.prod(source.shape)}
-    if node.op_type in _READS:
+    if node.op_type in READ_OPS:
         return facts | {"kind": "variable", "name": _variable_name(node)}
     if node.op_type == "input":
         return facts | {"kind": "input", "name": node.attributes.get("input_name", "input")}

@@ -28,7 +28,8 @@ _REDUCTIONS = (
     *("GatherV2", "Mean", "SparseSoftmaxCrossEntropyWithLogits", "Sum"),
 )
 # What a search for details raises on an op with shapes or values that it does not expect. The verdict still stands.
-ODD_OP_ERRORS = (ArithmeticError, LookupError, MemoryError, TypeError, ValueError)
+UNEXPECTED_OP_ERRORS = (ArithmeticError, LookupError, MemoryError, TypeError, ValueError)
+READ_OPS = ("read", "ReadVariableOp")  # These ops read a variable.
 HEALTHY_OPS = 100_000  # Past this many, only the ops that meet a bad value are added.
 
 
@@ -108,6 +109,11 @@ class TracedOp:
     outputs: list[Output] = field(default_factory=list)
     culprit: tuple[Output, tuple[int, ...]] | None = None  # The input at fault, and the index of its offending element.
     feeds: int = 0  # A bit mask of the entries of `Trace.feeds` that flow into it.
+
+    @property
+    def operands(self) -> list[Output]:
+        """A new list of its inputs, without their indexes."""
+        return [given for _, given in self.inputs]
 
 
 class Trace:
@@ -264,7 +270,7 @@ def origins(trace: Trace) -> list[TracedOp]:
 
 def makes_bad(node: TracedOp) -> bool:
     """Whether an op makes a NaN or an infinity that none of its inputs accounts for."""
-    inputs = [output for _, output in node.inputs]
+    inputs = node.operands
     return any(
         not any(given.has_nan if output.has_nan else given.is_bad for given in inputs)
         for output in node.outputs

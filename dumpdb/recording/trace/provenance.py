@@ -12,13 +12,12 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from dumpdb.formats.ownership import USER, ownerships_of
-from dumpdb.recording.trace.ops import Frame, Output, Trace, TracedOp, makes_bad, reduces_a_mask
+from dumpdb.recording.trace.ops import READ_OPS, Frame, Output, Trace, TracedOp, makes_bad, reduces_a_mask
 
 _LOSS = re.compile(r"loss|cross_?entropy|criterion|kl_div", re.IGNORECASE)
 _LOSS_FUNCTION = re.compile(r"^(\w+_)?(loss(_fn|_func|_function|_of)?|criterion)$", re.IGNORECASE)
 _ASSIGNS_A_LOSS = re.compile(r"\s*[\w.]*loss[\w.]*(\s*[-+]?=[^=]|\.append\()", re.IGNORECASE)
 _CONSTANT_OPS = ("constant", "Const", "full", "full_like", "new_full", "scalar_tensor", "lift_fresh_copy")
-_READ_OPS = ("read", "ReadVariableOp")
 
 
 class OriginKind(Enum):
@@ -43,7 +42,7 @@ class Provenance(NamedTuple):
 def provenance_of(trace: Trace, ends: Iterable[TracedOp]) -> Provenance | None:
     """Finds the origin of the bad inputs and outputs of the ops in `ends`. Returns None if there is no bad value."""
     writes = _writes_before_reads(trace)
-    outputs = (output for node in ends for output in (*node.outputs, *(given for _, given in node.inputs)))
+    outputs = (output for node in ends for output in (*node.outputs, *node.operands))
     path = _bad_ancestors(outputs, writes)
     origins = [node for node in trace.nodes if node in path and makes_bad(node) and node not in writes]
     if not origins:
@@ -51,7 +50,7 @@ def provenance_of(trace: Trace, ends: Iterable[TracedOp]) -> Provenance | None:
     faults = [node for node in origins if not _is_deliberate(node)]
     if any(node.feeds or node.context.phase != "forward" for node in faults):
         # Prefer an op on data, or outside the forward pass, to the read of a variable with an infinity and no NaN.
-        faults = [node for node in faults if node.op_type not in _READ_OPS or node.outputs[0].has_nan] or faults
+        faults = [node for node in faults if node.op_type not in READ_OPS or node.outputs[0].has_nan] or faults
     origin = (faults or origins)[0]
     source = _source_of(origin, path)
     if source is OriginKind.OP and _is_deliberate(origin):  # The mask is sound, and the op that uses it is at fault.
@@ -71,11 +70,11 @@ def _writes_before_reads(trace: Trace) -> dict[TracedOp, list[Output]]:
     found = {}
     for node in trace.nodes:
         if node.writes:
-            tensors = (*node.outputs, *(given for _, given in node.inputs))
+            tensors = (*node.outputs, *node.operands)
             if bad := [tensor for tensor in tensors if tensor.is_bad]:
                 written[node.inputs[0][1]] = bad
                 continue
-        if node.op_type in _READ_OPS and node.inputs and node.inputs[0][1] in written:
+        if node.op_type in READ_OPS and node.inputs and node.inputs[0][1] in written:
             found[node] = written[node.inputs[0][1]]
     return found
 
@@ -88,7 +87,7 @@ def _bad_ancestors(outputs: Iterable[Output], writes: Mapping[TracedOp, list[Out
         output = waiting.pop()
         if output.is_bad and output.node not in found:
             found.add(output.node)
-            waiting += [*(given for _, given in output.node.inputs), *writes.get(output.node, ())]
+            waiting += [*output.node.operands, *writes.get(output.node, ())]
     return found
 
 
@@ -97,7 +96,7 @@ def _is_deliberate(node: TracedOp) -> bool:
 
     A variable that is read with an infinity holds a mask or a bound. A spoiled variable has an incident of its own.
     """
-    is_infinite_variable = node.op_type in _READ_OPS and not node.outputs[0].has_nan
+    is_infinite_variable = node.op_type in READ_OPS and not node.outputs[0].has_nan
     is_given_mask = node.op_type == "input" and node.outputs[0].has_only_negative_infinity
     return node.op_type in _CONSTANT_OPS or is_infinite_variable or is_given_mask
 
@@ -112,7 +111,7 @@ def _source_of(origin: TracedOp, path: set[TracedOp]) -> OriginKind:
         return OriginKind.DATA if origin.feeds else OriginKind.OP
     if origin.op_type == "all_reduce":
         return OriginKind.PEER
-    uses_data = origin.op_type in _READ_OPS or any(node.feeds for node in path)
+    uses_data = origin.op_type in READ_OPS or any(node.feeds for node in path)
     return OriginKind.OP if uses_data else OriginKind.PARAMETERS
 
 
@@ -145,7 +144,7 @@ def _from_users_line(node: TracedOp) -> Sequence[Frame]:
 
 
 def _variable_read_by(node: TracedOp) -> str | None:
-    return node.inputs[0][1].node.name if node.op_type in _READ_OPS and node.inputs else None
+    return node.inputs[0][1].node.name if node.op_type in READ_OPS and node.inputs else None
 
 
 def _describe_origin(node: TracedOp) -> str:

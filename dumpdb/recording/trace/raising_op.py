@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dumpdb.recording.errors import FatalError
-from dumpdb.recording.trace.ops import ODD_OP_ERRORS, Output, Trace, TracedOp
+from dumpdb.recording.trace.ops import UNEXPECTED_OP_ERRORS, Output, Trace, TracedOp
 
 # For each op that takes indexes: what they are to the user, and the axis of its first input that they index. With
 # None, the op's attribute `dim` or its message tells.
@@ -45,7 +45,7 @@ def blame_error(trace: Trace, error: FatalError) -> TracedOp | None:
         last = trace.failed_op
     if last is None or not (last is trace.failed_op or error.was_raised_at(last.context.stack)):
         return None
-    tested = [given for _, given in last.inputs] if last is trace.failed_op else last.outputs
+    tested = last.operands if last is trace.failed_op else last.outputs
     test = next(_tests_behind(last, tested), None)
     node = test[0] if test else last
     if bad := [given for _, given in node.inputs if given.is_bad and not given.has_only_negative_infinity]:
@@ -57,7 +57,7 @@ def blame_error(trace: Trace, error: FatalError) -> TracedOp | None:
     kind, _, message = error.description.partition(": ")
     message = last.attributes.get("message", message)
     node.attributes["raised"] = f"{kind}: {message}" if message else kind
-    with suppress(*ODD_OP_ERRORS):
+    with suppress(*UNEXPECTED_OP_ERRORS):
         if test:
             _note_tested_value(*test)
         else:
@@ -114,7 +114,7 @@ def _is_flag(output: Output) -> bool:
 
 def _note_tested_value(node: TracedOp, failing: bool) -> None:
     """Notes the first element that fails a comparison, or the first matrix that a factorization refuses."""
-    given = max((given for _, given in node.inputs), key=lambda given: (bool(given.node.feeds), len(given.shape)))
+    given = max(node.operands, key=lambda given: (bool(given.node.feeds), len(given.shape)))
     results = node.outputs[-1].values
     if _FACTORIZATION.fullmatch(node.op_type):
         node.attributes["offending"] = {"role": "matrix"}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dumpdb.recording.trace.batches import Batch, BatchPart, Sample, SampleAxis
 from dumpdb.recording.trace.ops import Output, Trace, TracedOp
-from dumpdb.recording.trace.sample_rules import IGNORES_VALUES, JOINS, NoAxis, Placement, joined, operands, rule_for
+from dumpdb.recording.trace.sample_rules import IGNORES_VALUES, JOINS, NoAxis, Placement, joined, rule_for
 
 # Ops whose first matrix has the batch on a known axis. They show whether a model takes its batch second.
 _ATTENTION = re.compile(r"_scaled_dot_product_\w+(?<!backward)|(badd)?bmm")
@@ -105,7 +105,7 @@ class SampleFlow:
             self.placements[feed] = SampleAxis(axis.axis, axis.labels + source.first_label)
 
     def _follow(self, node: TracedOp) -> None:
-        inputs = {given: self.placements[given] for given in operands(node) if given in self.placements}
+        inputs = {given: self.placements[given] for given in node.operands if given in self.placements}
         if not inputs or IGNORES_VALUES.fullmatch(node.op_type):
             return
         if node.feeds & ~self._checked_feeds and node.context.phase == "forward":
@@ -122,7 +122,7 @@ class SampleFlow:
 
     def _check_batch_axis(self, node: TracedOp) -> None:
         """Notes the feeds of the first attention or RNN that they reach, if it has its batch on another axis."""
-        tensors = [given for given in operands(node) if given.shape]
+        tensors = [given for given in node.operands if given.shape]
         if _RECURRENT.fullmatch(node.op_type):
             given = tensors[0]
             expected = 0 if node.attributes.get("batch_first") and node.op_type != "mkldnn_rnn_layer" else 1

@@ -16,7 +16,6 @@ from dumpdb.recording.trace.batches import SampleAxis
 from dumpdb.recording.trace.ops import Output, Trace, TracedOp
 from dumpdb.recording.trace.provenance import provenance_of
 from dumpdb.recording.trace.sample_flow import SampleFlow
-from dumpdb.recording.trace.sample_rules import operands
 
 Floats = NDArray[np.float64]
 
@@ -105,7 +104,7 @@ def _terms_of(loss: Output, flow: SampleFlow) -> Iterable[_Term]:
 
 def _reduction(node: TracedOp, flow: SampleFlow, weight: float) -> _Term | None:
     """Returns the term of an op that reduces samples to a scalar, or None for any other op."""
-    inputs = operands(node)
+    inputs = node.operands
     is_mean = node.attributes.get("reduction") != _SUM_REDUCTION
     if _REDUCES.fullmatch(node.op_type) and math.prod(inputs[0].shape) > 1:
         return _reduced(_values_of(inputs[0]), None, flow.axis_of(inputs[0]), node.op_type.lower() == "mean", weight)
@@ -123,7 +122,7 @@ def _reduction(node: TracedOp, flow: SampleFlow, weight: float) -> _Term | None:
 
 def _class_loss(node: TracedOp, flow: SampleFlow, is_mean: bool, weight: float) -> _Term:
     """Returns the term of PyTorch's `nll_loss`, in which `cross_entropy` ends."""
-    scores, target, *class_weights = operands(node)
+    scores, target, *class_weights = node.operands
     if scores.values is None or target.values is None or len(scores.shape) < 2:
         raise _UnknownLossError
     is_counted = target.values != node.attributes.get("ignore_index", -100)
@@ -143,7 +142,7 @@ def _reduced(
     """Reduces the terms of each sample by their sum, or by their mean over those that count."""
     if axis is None:
         raise _UnknownLossError
-    others = tuple(dim for dim in range(terms.ndim) if dim != axis.axis)
+    others = axis.other_axes(terms.ndim)
     labels, groups = np.unique(axis.labels, return_inverse=True)
     losses = np.bincount(groups, np.ravel(terms.sum(others))).astype(np.float64)
     if not is_mean:
@@ -154,7 +153,7 @@ def _reduced(
 
 def _linear_parts(node: TracedOp, flow: SampleFlow) -> list[tuple[Output, float]]:
     """Returns the inputs of which an op on scalars is a weighted sum, with their weights. Empty if it is not one."""
-    inputs = operands(node)
+    inputs = node.operands
     op_type = node.op_type
     if _PASSES_ON.fullmatch(op_type) or _REDUCES.fullmatch(op_type):
         return [(inputs[0], 1.0)]

@@ -32,15 +32,10 @@ IGNORES_VALUES = re.compile(r"Shape|ShapeN|Size|Rank|BroadcastGradientArgs|Conca
 JOINS = re.compile(r"cat|stack|ConcatV2|Pack")
 
 
-def operands(node: TracedOp) -> list[Output]:
-    """Returns an op's inputs."""
-    return [given for _, given in node.inputs]
-
-
 def joined(output: Output, placements: Mapping[Output, Placement]) -> Placement:
     """Returns where the samples lie in a concatenation or a stack of tensors."""
     node = output.node
-    parts = [part for part in operands(node)[: -1 if node.op_type == "ConcatV2" else None] if 0 not in part.shape]
+    parts = [part for part in node.operands[: -1 if node.op_type == "ConcatV2" else None] if 0 not in part.shape]
     if not (parts and output.shape):
         return NoAxis.MIXED
     is_stack = len(parts[0].shape) < len(output.shape)
@@ -212,7 +207,7 @@ def _reorder(given: Output, samples: SampleAxis, output: Output) -> Placement:
 def _index(given: Output, samples: SampleAxis, output: Output) -> Placement | None:
     """For ops that look up elements of their first input by tensors of indexes."""
     node, axis = output.node, _axis_of(samples)
-    source, *indexes = operands(node)
+    source, *indexes = node.operands
     first_axis = node.attributes.get("dim", node.attributes.get("first_axis", 0))
     if node.op_type == "GatherV2":
         if node.attributes.get("batch_dims"):
@@ -242,7 +237,7 @@ def _index(given: Output, samples: SampleAxis, output: Output) -> Placement | No
 def _product(given: Output, samples: SampleAxis, output: Output) -> Placement:
     """For matrix products, which may have leading axes of their own and a term that is added."""
     node = output.node
-    left, right = [operand for operand in operands(node) if operand.shape][-2:]
+    left, right = [operand for operand in node.operands if operand.shape][-2:]
     from_end = len(given.shape) - _axis_of(samples)
     if (given is not left and given is not right) or from_end > 2:
         return _kept_at(samples, len(output.shape) - from_end, output)
@@ -260,7 +255,7 @@ def _einsum(given: Output, samples: SampleAxis, output: Output) -> Placement:
         return term.replace("...", "9876543210"[10 - (len(tensor.shape) - len(term) + 3) :])
 
     inputs, _, result = output.node.attributes["equation"].partition("->")
-    letter = letters(inputs.split(",")[operands(output.node).index(given)], given)[_axis_of(samples)]
+    letter = letters(inputs.split(",")[output.node.operands.index(given)], given)[_axis_of(samples)]
     axis = letters(result, output).find(letter)
     return NoAxis.MIXED if axis < 0 else _kept_at(samples, axis, output)
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dumpdb.recording.trace.batches import MOST_SAMPLES, Batch, Sample, SampleAxis
-from dumpdb.recording.trace.ops import ODD_OP_ERRORS, Output, Trace, TracedOp, makes_bad
+from dumpdb.recording.trace.batches import MOST_SAMPLES, Batch, Sample
+from dumpdb.recording.trace.ops import UNEXPECTED_OP_ERRORS, Output, Trace, TracedOp, makes_bad
 from dumpdb.recording.trace.sample_flow import SampleFlow
 from dumpdb.recording.trace.sample_losses import sample_losses
 
@@ -33,7 +33,7 @@ def note_samples(trace: Trace) -> list[Sample]:
             node.attributes["first_bad_index"] = bad.first_bad_index
     try:
         return _find_samples(trace, bad_outputs) if faulty or trace.is_failing else []
-    except ODD_OP_ERRORS:
+    except UNEXPECTED_OP_ERRORS:
         return []
 
 
@@ -103,7 +103,7 @@ class _SampleFinder:
             return first, {first}
         if bad.values is not None:
             flags = np.isnan(bad.values) if bad.has_nan else np.isinf(bad.values)
-            labels = axis.labels[flags.any(_other_axes(bad, axis))]
+            labels = axis.labels[flags.any(axis.other_axes(len(bad.shape)))]
         else:
             count, nans, highs, lows = (int(number or 0) for number in bad.statistics[:4])
             labels = axis.labels if (nans or highs + lows) == count else np.array([first])
@@ -146,7 +146,7 @@ class _SampleFinder:
                 continue
             if feed not in self._magnitudes:
                 values = np.nan_to_num(abs(feed.values.astype(np.float64)), nan=0, posinf=0)
-                self._magnitudes[feed] = values.max(_other_axes(feed, axis))
+                self._magnitudes[feed] = values.max(axis.other_axes(len(feed.shape)))
             magnitudes = self._magnitudes[feed]
             suspect = int(axis.labels[magnitudes.argmax()]) if label is None else label
             is_other = ~np.isin(axis.labels, [suspect, *(() if label is None else bad_labels)])
@@ -158,7 +158,3 @@ class _SampleFinder:
                 name = feed.node.attributes.get("input_name")
                 found.append((own / others, suspect, {"input": name, "magnitude": own, "others": others}))
         return max(found, key=lambda outlier: outlier[0])[1:] if found else None
-
-
-def _other_axes(output: Output, axis: SampleAxis) -> tuple[int, ...]:
-    return tuple(dim for dim in range(len(output.shape)) if dim != axis.axis)

@@ -169,8 +169,8 @@ class Interpreter:
             if not is_compiled:
                 if self.tracer:
                     self.tracer.add_failed(description, inputs, _first_sentence_of(error))
-                if self.tracer and kind is OpKind.GUARD:
-                    self.tracer.trace.blame_guard(float_inputs_of_condition(self.tracer.output_of(inputs[0])))
+                    if kind is OpKind.GUARD:
+                        self.tracer.trace.blame_guard(float_inputs_of_condition(self.tracer.output_of(inputs[0])))
                 raise
             if kind is OpKind.GUARD:  # XLA ignores guards.
                 made = tensors[:count]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -87,10 +88,8 @@ def _check(
     columns += [[np.asarray(cell) for cell in column] for column in batch.columns.values() if len(column) == batch.size]
     order = match_rows(columns, parts)
     if collate is not None and (order is None or None in order):
-        try:
+        with suppress(Exception):  # Not every collate function takes a single item.
             order = _order_by_collating(batch, columns, items, parts, collate) or order
-        except Exception:  # Not every collate function takes a single item.
-            return CheckedRows(order or (), fields)
     return CheckedRows(order or (), fields)
 
 
