@@ -43,6 +43,8 @@ def train(rank, options):
         weights = torch.cat([weight.detach().flatten() for weight in model.parameters()])
         digest = hashlib.sha256(weights.numpy().tobytes()).hexdigest()
         os.write(1, f"rank {rank} step {step} finite {weights.isfinite().all().item()} {digest}\n".encode())
+    # If the model outlives the group, PyTorch may deadlock: it joins gloo's threads while it holds the GIL.
+    del model
     distributed.destroy_process_group()
 
 
