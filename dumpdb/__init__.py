@@ -4,6 +4,8 @@ dumpdb reads two kinds of input: its own recordings of unchanged training progra
 debuggers (tfdbg and Debugger V2). It indexes both in a DuckDB database, with a row of statistics for each tensor.
 
     record    Records the training inside a `with` block.
+    replay    Runs a recording's failing step on today's code.
+    restore   Puts a recording's last good state into a model and its optimizer.
     ingest    Indexes recordings and dumps, and returns a Database.
     open      Opens a database file that an ingest wrote.
     follow    Keeps a database up to date while a job writes.
@@ -46,6 +48,8 @@ if TYPE_CHECKING:
     from dumpdb.query.graph import Node
     from dumpdb.query.rows import Answer, Row
     from dumpdb.record_block import Recording, record
+    from dumpdb.replaying import Replay, replay
+    from dumpdb.restoring import ResumePoint, restore
 
 __all__ = [
     "Answer",
@@ -61,6 +65,8 @@ __all__ = [
     "NotFoundError",
     "QueryError",
     "Recording",
+    "Replay",
+    "ResumePoint",
     "Row",
     "StorageError",
     "StoreError",
@@ -69,6 +75,8 @@ __all__ = [
     "ingest",
     "open",
     "record",
+    "replay",
+    "restore",
 ]
 
 # The module that defines each name. It is imported on first use, so that a worker that only reads files never
@@ -79,6 +87,10 @@ _LAZY_IMPORTS = {
     "follow": "following",
     "record": "record_block",
     "Recording": "record_block",
+    "replay": "replaying",
+    "Replay": "replaying",
+    "restore": "restoring",
+    "ResumePoint": "restoring",
     "Database": "database",
     "Datum": "query.datum",
     "Node": "query.graph",

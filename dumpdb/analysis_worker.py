@@ -19,6 +19,7 @@ from dumpdb import api
 from dumpdb.analysis.health.findings import CANNOT_TELL, finding_line
 from dumpdb.database import Database
 from dumpdb.errors import BusyError, DumpdbError, DumpdbWarning, InputError, StorageError, StoreError, unwarned
+from dumpdb.formats.recorded.layout import saved_step_file
 from dumpdb.indexing.replaced_recordings import earlier_recordings, retire, retire_moved_recordings
 from dumpdb.recording.session.analysis_client import Analysis, AnalysisRequest, HealthFinding
 from dumpdb.recording.trace.journal_writer import PATTERN
@@ -30,6 +31,11 @@ Result = TypeVar("Result")
 _NUMBER_OF_INCIDENT = (
     "SELECT incident FROM _core_incidents_with_facts() WHERE dump = ? AND part_name = ? AND number = ?"
 )
+_FILES_OF_INCIDENT = """
+    SELECT root, directory, i.part_name, number
+    FROM _core_incidents_with_facts() i JOIN stored_parts USING (part_id) JOIN stored_dumps d ON d.dump = i.dump
+    WHERE i.dump = ? AND incident = ?
+"""
 _MISSING_WORKERS = "SELECT message FROM _core_missing_worker_gaps(?)"
 _SPOILING_INCIDENTS = "FROM incidents WHERE dump = ? AND outcome = 'spoiled'"
 _HARMFUL_INCIDENTS = "FROM incidents WHERE dump = ? AND _core_is_harmful_outcome(outcome) AND trigger <> 'error'"
@@ -117,6 +123,8 @@ def _add_verdict(analysis: Analysis, db: Database, dump: str, incident: int | No
     if found.has_verdict:
         analysis.outcome = found[0].outcome
         analysis.verdict = found.verdict_text
+        analysis.resume_advice = found.resume_advice or ""
+        analysis.replay_command = _replay_command(db, dump, found[0].incident, analysis.options)
         if found.origin:
             analysis.origin = f"{found.origin.run}/{found.origin.node_name}"
         else:  # The verdict is the incident's own line.
@@ -126,6 +134,19 @@ def _add_verdict(analysis: Analysis, db: Database, dump: str, incident: int | No
         analysis.missing = [message for (message,) in db.sql(_MISSING_WORKERS, [dump]).fetchall()]
     else:
         analysis.verdict = " ".join(found.gaps) or found.verdict_text
+
+
+def _replay_command(db: Database, dump: str, incident: int | None, options: str) -> str:
+    """Returns the command that replays an incident, or an empty text if its step has not been saved."""
+    if incident is None or not saved_step_of(db, dump, incident).exists():
+        return ""
+    return f"dumpdb replay {options}" + (f" --incident {incident}" if incident else "")
+
+
+def saved_step_of(db: Database, dump: str, incident: int) -> Path:
+    """Returns the path at which an incident's step is saved, if it is."""
+    ((root, directory, name, number),) = db.sql(_FILES_OF_INCIDENT, [dump, incident]).fetchall()
+    return Path(root, directory, saved_step_file(name, number))
 
 
 def _health_findings(db: Database, dump: str, arguments: Mapping[str, Any]) -> list[HealthFinding]:

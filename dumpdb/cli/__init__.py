@@ -22,6 +22,7 @@ from dumpdb.cli.commands import (  # noqa: F401  Importing a module adds its com
     info,
     ingest,
     relocate,
+    replay,
     report,
     run,
     source_ls_ps,

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dumpdb.recording.errors import FatalError
+from dumpdb.recording.step_contents import Feed, State, StepInputs
 from dumpdb.recording.trace.batches import Sample
 from dumpdb.recording.trace.ops import Frame, Trace
 
@@ -103,7 +104,10 @@ class Segment:
     batch: int | None = None
     global_step: int | None = None  # A trainer's count of earlier steps. Else the core takes the optimizer's.
     may_be_resumed: bool = False  # The job seems to continue an earlier one. The core sets it.
+    trained: frozenset[str] = frozenset()  # The keys of the variables that it trains. The core sets it.
+    calls_optimizer: bool = False  # The core sets it.
     data: SegmentData | None = None
+    start: Any = None  # The adapter's record of what it began from, beside the variables. Only a saved step needs it.
     is_from_peer: bool = False  # Another rank's loss is bad, and this one's is not.
     fatal_error: FatalError | None = None  # The error that ended the program here, if a replay may explain it.
     unreplayable_reason: str | None = None  # If set, it completes the sentence "It cannot be run again: ".
@@ -182,11 +186,37 @@ class SharedStore(Protocol):
         """Removes a key that has been appended to or set."""
 
 
+class StepSource(Protocol):
+    """Describes segments as the plain data of a saved step. The core may call it in a forked process.
+
+    Where it takes several segments, the last is a step, and the others computed bad values that this step was given.
+    """
+
+    def random_state(self) -> Any:
+        """Returns the present state of the global random number generators."""
+
+    def rank(self) -> dict[str, int] | None:
+        """Returns RANK, LOCAL_RANK and WORLD_SIZE, if this process is part of a distributed job."""
+
+    def feeds_of(self, segments: Sequence[Segment]) -> list[Feed]:
+        """Returns the tensors that the segments took from outside, other than batches of loaders, in order of use."""
+
+    def inputs_of(self, segments: Sequence[Segment]) -> StepInputs:
+        """Returns all else that the segments used. The core fills in the feeds."""
+
+    def state_of(self, snapshot: Snapshot, segment: Segment) -> State:
+        """Returns the state that a segment began from. `snapshot` has its variables. May raise UnreplayableError."""
+
+
 class Adapter(Protocol):
     """What the core asks of a framework. The core calls it with the adapter's own hooks switched off."""
 
     framework: str  # Whose ops it traces: a framework of the table op_kinds, with a file in sql/library/ops/.
     host_device: str  # The device of a traced op that has no other.
+
+    @property
+    def step_source(self) -> StepSource:
+        """What the core asks when it saves a step for `dumpdb replay`."""
 
     def attach(self) -> None:
         """Installs the hooks."""
@@ -260,6 +290,10 @@ class Sink(Protocol):
     @property
     def wants_trace(self) -> bool:
         """Whether the user asked for every op of the next step."""
+
+    @property
+    def ends_with_update(self) -> bool:
+        """Whether the process is to end with this step's update, as under `dumpdb replay`."""
 
     def new_trace(self) -> Trace:
         """Returns an empty trace, for a step that `wants_trace` asks for and that must be measured as it runs."""

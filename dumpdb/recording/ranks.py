@@ -1,9 +1,12 @@
 """Finds this process's rank in a distributed job, from the launcher's environment variables or the process group."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+# The names of the programs that start a training script in several processes.
+LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)|(accelerate|deepspeed)([.-].*)?")
 # For each launcher, its variables for the rank and for the number of processes.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),

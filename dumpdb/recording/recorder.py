@@ -5,6 +5,7 @@
 It only observes. The one way in which it acts on the job is to stop it, and only if the user asked for that.
 """
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
@@ -16,6 +17,7 @@ from dumpdb.recording.coordinator import Coordinator
 from dumpdb.recording.errors import Stopped
 from dumpdb.recording.incidents.incident_log import Incident, IncidentLog
 from dumpdb.recording.incidents.investigator import Investigator
+from dumpdb.recording.incidents.saved_steps import SavedSteps
 from dumpdb.recording.incidents.tracker import IncidentTracker
 from dumpdb.recording.metrics import triggers
 from dumpdb.recording.metrics.activation_stats import next_survey
@@ -23,7 +25,10 @@ from dumpdb.recording.metrics.state_monitor import StateMonitor
 from dumpdb.recording.metrics.thread_readings import ThreadReadings
 from dumpdb.recording.metrics.vitals import Vitals
 from dumpdb.recording.replay.buffer import ReplayBuffer
+from dumpdb.recording.saved_step.injection import Injection
+from dumpdb.recording.saved_step.saver import StepSaver
 from dumpdb.recording.settings import Settings
+from dumpdb.recording.trace.journal_writer import now
 from dumpdb.recording.trace.ops import Trace
 from dumpdb.recording.trace.recording_writer import RecordingWriter
 
@@ -51,7 +56,7 @@ class Listener(Protocol):
         """Reports an incident, and returns its outcome so far if that is known.
 
         `recording` is the prefix of the files that hold the incident. `loading_help` says how to load the last good
-        weights.
+        state.
         """
 
     def on_warning(self, message: str) -> None:
@@ -59,6 +64,9 @@ class Listener(Protocol):
 
     def on_fault(self, error: Exception) -> None:
         """Ends the recording after a fault in the recorder."""
+
+    def end_replay(self, error: BaseException | None) -> None:
+        """Ends the recording and the process, since `dumpdb replay` has run its step."""
 
 
 class Recorder:
@@ -88,7 +96,14 @@ class Recorder:
         self.adapter = make_adapter(self)
         self._tracker = IncidentTracker(self.adapter, self._log, self._variables, detectors)
         self._coordinator = Coordinator(self.adapter.shared_store)
-        self._investigator = Investigator(self.adapter, self._buffer, self._log, writer, settings, self._coordinator)
+        self._saver = StepSaver(self.adapter)
+        self._saved_steps = SavedSteps(self._saver, writer, settings)
+        self._investigator = Investigator(
+            self.adapter, self._buffer, self._log, writer, settings, self._coordinator, self._saved_steps
+        )
+        self.loading_help: Sequence[str] = ()  # Sentences on how to load the last good state that was saved last.
+        self.injection: Injection | None = None  # Set under `dumpdb replay`.
+        self._injected_at = math.inf
         self._take_snapshot()
 
     @property
@@ -96,9 +111,10 @@ class Recorder:
         return self._log.incidents
 
     @property
-    def loading_help(self) -> Sequence[str]:
-        """Sentences on how to load the last good weights."""
-        return self._investigator.loading_help
+    def has_failed_since_injection(self) -> bool:
+        """Whether an incident has begun since the saved state was put in. A bad metric may be harmless so far."""
+        later = (incident for incident in self.incidents if incident.timestamp >= self._injected_at)
+        return any(incident.trigger != "metric" or incident.is_loss for incident in later)
 
     @property
     def steps(self) -> int:
@@ -127,14 +143,25 @@ class Recorder:
 
     @property
     def wants_trace(self) -> bool:
-        return self._investigator.is_chosen(self._vitals.steps)
+        return self._investigator.is_chosen(self._vitals.steps) or bool(
+            self.injection and self.injection.is_at_failing_step
+        )
+
+    @property
+    def ends_with_update(self) -> bool:
+        return bool(self.injection and self.injection.may_end_at_update)
 
     def new_trace(self) -> Trace:
         return self._investigator.trace_for_chosen_step()
 
     def on_segment(self, segment: Segment, metrics: StepMetrics, trace: Trace | None = None) -> None:
+        if self.injection:
+            self.injection.label(segment)
         self._add_segment(segment, metrics, trace)
         self._add_thread_readings()
+        if self.injection and self.state is not RecorderState.ENDING:
+            trained = list(map(self.adapter.name_of, segment.trained))
+            self.injection.after_segment(segment, metrics, trained, self.has_failed_since_injection)
 
     def on_reading_in_thread(self, subject: str, value: float) -> None:
         self._thread_readings.add(subject, value)
@@ -183,6 +210,16 @@ class Recorder:
     def on_fault(self, error: Exception) -> None:
         self._listener.on_fault(error)
 
+    def on_state_replaced(self) -> None:
+        """Begins the replay buffer anew, since `dumpdb replay` has put the saved state into the program."""
+        self._injected_at = min(self._injected_at, now())
+        self._buffer.clear()
+        self._take_snapshot()
+
+    def end_replay(self, error: BaseException | None) -> None:
+        """Ends the recording and the process."""
+        self._listener.end_replay(error)
+
     def end(self, error: BaseException | None, program_has_ended: bool) -> None:
         """Collects the last segment, runs the replays that are left, and writes the final state of every incident.
 
@@ -220,6 +257,8 @@ class Recorder:
         if self._buffer.is_over_budget:
             self._listener.on_warning(_NO_SNAPSHOTS)
         self._buffer.add(segment)
+        if segment.trains:
+            self._saver.note_step(segment)
         if trace:
             self._investigator.record_chosen_step(segment, trace)
         self._tracker.update(report)
@@ -258,10 +297,14 @@ class Recorder:
             while episode := self._investigator.investigate_next(is_last_chance, self.steps):
                 if episode.is_intended:
                     self._tracker.on_dismissal(episode)
-                if is_last_chance or not episode.is_own_incident:
+                if not episode.is_own_incident:
+                    continue
+                weights_help = self._investigator.loading_help if episode.has_saved_weights else ()
+                loading_help = self._saved_steps.help_for(episode, weights_help)
+                self.loading_help = loading_help or self.loading_help
+                if is_last_chance:
                     continue
                 self._writer.flush()
-                loading_help = self.loading_help if episode.has_saved_weights else ()
                 outcome = self._listener.on_incident(self._writer.name, episode.own_incident, loading_help)
                 if outcome == "spoiled" and not self._settings.keep_going and next_state is RecorderState.WATCHING:
                     next_state = RecorderState.STOP_PENDING

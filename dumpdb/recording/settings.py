@@ -22,6 +22,7 @@ class Settings:
     values_mb: float = VALUES_MB
     memory_mb: float | None = None  # None means MEMORY_MB, with partial snapshots of a large model.
     health: Mapping[str, object] = field(default_factory=dict)  # The arguments of Database.health.
+    replayed_step: str | None = None  # Under `dumpdb replay`, the path of the saved step to put into the program.
 
     def __post_init__(self) -> None:
         self.chosen_steps()  # A mistake is refused before the program starts.

@@ -13,6 +13,7 @@ from dumpdb.recording.adapter import NORMS, RESULT, Isolation, MetricKey, NonFin
 from dumpdb.recording.errors import Stopped
 from dumpdb.recording.recorder import Recorder
 from dumpdb.recording.settings import Settings
+from dumpdb.recording.step_contents import Feed, LazyArray, SavedVariable, State, StepInputs
 from dumpdb.recording.trace.journal_writer import JournalWriter
 from dumpdb.recording.trace.ops import OpContext
 from dumpdb.recording.trace.recording_writer import RecordingWriter
@@ -92,11 +93,34 @@ class FakeReplayer:
         return self._state
 
 
+class FakeStepSource:
+    """A `StepSource`. A step's one feed is its x."""
+
+    def random_state(self):
+        return None
+
+    def rank(self):
+        return None
+
+    def feeds_of(self, segments):
+        values = LazyArray.of(np.full(32, segments[-1].entries[0].x))
+        return [Feed(name="x", consumer="sqrt", location=(), values=values, is_constant=False, rows=None)]
+
+    def inputs_of(self, segments):
+        return StepInputs(location=(), batches=[], feeds=[], draws={}, details={})
+
+    def state_of(self, snapshot, segment):
+        weight = SavedVariable(shape=(1,), values=LazyArray.of(snapshot.weight), is_constant=False, first=None)
+        variables = {WEIGHT: weight}
+        return State(variables=variables, details={}, objects=["model"], device="cpu", is_sharded=False, caveats=[])
+
+
 class FakeAdapter:
     """An `Adapter` that is also the program. It has no hooks, and so needs no `attach` or `detach`."""
 
     framework = "torch"  # Its ops have PyTorch's names, so it needs no file of its own in sql/library/ops/.
     host_device = "cpu"
+    step_source = FakeStepSource()
 
     def __init__(self, sink, isolation):
         self.weight = np.ones(1)

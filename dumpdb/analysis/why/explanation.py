@@ -1,5 +1,6 @@
 """`Explanation`, the answer of `why`: its rows, and the text that `dumpdb why` prints for them."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ COLUMNS = (
     *("first_bad_index", "cure", "incident", "outcome", "sample", "dataset_index", "library_file", "library_line"),
     *("library_text", "fault", "public_function", "global_step", "evidence"),
 )
+
+_DIVERGENCE_START = re.compile(r"Training diverged from step ([0-9]+) on")
 
 
 class PathEntry(NamedTuple):
@@ -77,6 +80,14 @@ class Explanation(Verdict):
     def origin(self) -> Row | None:
         """The verdict's row if it names an op or an input, and otherwise None."""
         return self[0] if self.has_verdict and self[0].node_name is not None else None
+
+    @property
+    def resume_advice(self) -> str | None:
+        """For a divergence, a sentence on the step to resume from. The state just before the NaN is no good."""
+        start = _DIVERGENCE_START.search(self[0].cause or "") if self.has_verdict else None
+        if not start:
+            return None
+        return f"The weights had diverged by then, so resume from a checkpoint of step {start[1]} or earlier."
 
     @property
     def verdict_text(self) -> str:

@@ -14,10 +14,9 @@ from dumpdb import api
 from dumpdb.cli import options
 from dumpdb.cli.app import Invocation, cli
 from dumpdb.errors import InputError
+from dumpdb.recording.ranks import LAUNCHER, launcher_rank
 from dumpdb.recording.settings import MEMORY_MB, SNAPSHOT_MB, VALUES_MB, Settings
 
-# Programs that start a training script in several processes.
-_LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)|(accelerate|deepspeed)([.-].*)?")
 # A Python shebang, or the /bin/sh wrapper that installers write if the interpreter's path is long.
 _PYTHON_SCRIPT = re.compile(rb"#!(/bin/sh\n'''exec' )?.*python")
 
@@ -69,7 +68,6 @@ def run(
     """
     from dumpdb.analysis_worker import register, retry_while_busy
     from dumpdb.record_block import health_arguments
-    from dumpdb.recording.ranks import launcher_rank
     from dumpdb.recording.session.directories import begin_recording
     from dumpdb.recording.session.launch import launch
     from dumpdb.recording.trace.journal_writer import now
@@ -107,7 +105,7 @@ def _program_name(program: tuple[str, ...]) -> str:
     """Returns the name of the script or module to run. For a launcher, it is the name of the script that it starts."""
     scripts = [word for word in program[1:] if word.endswith(".py") and os.path.isfile(word)]
     is_module = program[0] == "-m"
-    if scripts and _LAUNCHER.fullmatch(os.path.basename(program[1] if is_module else program[0])):
+    if scripts and LAUNCHER.fullmatch(os.path.basename(program[1] if is_module else program[0])):
         return Path(scripts[0]).stem
     if is_module:
         if len(program) < 2:

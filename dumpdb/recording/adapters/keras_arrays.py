@@ -29,6 +29,21 @@ class Arrays(NamedTuple):
     references: Sequence["weakref.ref[Any]"]
     rows: range  # Those that are used. `validation_split` gives one part to training, and the other to validation.
 
+    @property
+    def size(self) -> int | None:
+        """The number of rows of the arrays, including those that are not used."""
+        return next((len(array) for reference in self.references if (array := reference()) is not None), None)
+
+    def sources_of(self, batch: Sequence[NDArray[Any]]) -> list[NDArray[Any] | None]:
+        """Returns for each tensor of a batch the array that it is some rows of, or None."""
+        arrays = [np.asarray(array) for reference in self.references if (array := reference()) is not None]
+        options = [[array for array in arrays if _may_hold(array, part)] for part in batch]
+        is_clear = len(arrays) == len(batch) and all(len(fitting) == 1 for fitting in options)
+        return [
+            next((array for array in fitting if is_clear or _search(array, part)), None)
+            for part, fitting in zip(batch, options, strict=True)
+        ]
+
     def find(self, batch: Sequence[NDArray[Any]], guesses: Iterable[NDArray[Any]]) -> list[int | None]:
         """Returns the row of the arrays that each row of a batch's tensors equals, or None where several do.
 

@@ -1,6 +1,8 @@
 """Keras helpers that the adapters of all back ends share. This module imports neither Keras nor a back end."""
 
 import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,49 @@ def hook_loading(patches: Patches, saving_lib: Any, sink: Sink) -> None:
     """Tells the core when Keras loads weights or a whole model. Both go through one function of `saving_lib`."""
     if hasattr(saving_lib, "_load_state"):
         patches.wrap(saving_lib, "_load_state", before=lambda *_, **__: sink.on_checkpoint_loaded())
+
+
+def keras_variables_of(model: Any) -> list[Any]:
+    """Returns a model's weights, the state of its random layers, and the variables of the optimizers that it holds."""
+    optimizers = [value for value in vars(model).values() if hasattr(type(value), "apply_gradients")]
+    of_metrics = set(map(id, getattr(model, "metrics_variables", ())))
+    found = [*model.variables, *(variable for optimizer in optimizers for variable in optimizer.variables)]
+    return [
+        variable for variable in found if id(variable) not in of_metrics and getattr(variable, "_value", 0) is not None
+    ]
+
+
+def build_optimizers(models: Sequence[Any], optimizers: Sequence[Any]) -> None:
+    """Makes the variables of Keras optimizers that have not stepped yet, where it is clear which weights they train.
+
+    That is so for the optimizer that a model was compiled with, and if there is one optimizer, or one for each model.
+    """
+    pairs = [([model], model.optimizer) for model in models if getattr(model, "optimizer", None) is not None]
+    if len(optimizers) == 1:
+        pairs.append((list(models), optimizers[0]))
+    elif len(optimizers) == len(models):
+        pairs += [([model], optimizer) for model, optimizer in zip(models, optimizers, strict=True)]
+    for trained, optimizer in pairs:
+        weights = [weight for model in trained for weight in getattr(model, "trainable_variables", [model])]
+        if weights and not optimizer.built:
+            optimizer.build(weights)
+
+
+def unique_variable_names(
+    variables: Iterable[Any], name_of: Callable[[Any], str] = lambda variable: variable.path
+) -> dict[str, Any]:
+    """Returns variables by their names. The second with the same name gets `#2`."""
+    counts: Counter[str] = Counter()
+    named = {}
+    for variable in {id(variable): variable for variable in variables}.values():
+        counts[name := name_of(variable)] += 1
+        named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = variable
+    return named
+
+
+def is_learning_rate(name: str) -> bool:
+    """Whether a saved variable is the learning rate of a Keras optimizer."""
+    return name.partition("#")[0].endswith("/learning_rate")
 
 
 def weights_path(stem: Path) -> Path:

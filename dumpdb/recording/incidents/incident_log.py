@@ -9,6 +9,7 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from dumpdb.recording.adapter import NonFinite, Snapshot
@@ -72,6 +73,7 @@ class Episode:
     is_intended: bool = False  # The program meant the bad value, in this episode or an earlier one like it.
     last_good: Snapshot | None = None  # Kept only if the job may have to be stopped.
     has_saved_weights: bool = False
+    saved_step: Path | None = None
 
     @property
     def is_own_incident(self) -> bool:

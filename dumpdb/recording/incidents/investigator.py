@@ -18,6 +18,7 @@ from dumpdb.recording.coordinator import Coordinator
 from dumpdb.recording.errors import UnreplayableError
 from dumpdb.recording.hooks import signals
 from dumpdb.recording.incidents.incident_log import Episode, IncidentLog
+from dumpdb.recording.incidents.saved_steps import SavedSteps
 from dumpdb.recording.incidents.tracker import EpisodeChange
 from dumpdb.recording.replay import sandbox
 from dumpdb.recording.replay.buffer import ReplayBuffer, ReplayWindow
@@ -73,8 +74,10 @@ class Investigator:
         writer: RecordingWriter,
         settings: Settings,
         coordinator: Coordinator,
+        saved_steps: SavedSteps,
     ) -> None:
         self.loading_help: list[str] = []  # Sentences on how to load the weights that were saved last.
+        self._saved_steps = saved_steps
         self._adapter = adapter
         self._buffer = buffer
         self._log = log
@@ -117,8 +120,8 @@ class Investigator:
             elif not pending.is_announced:
                 pending.is_announced = True
                 episode.own_incident.not_replayed = _REASON_DEFERRED
-                self._save_weights(episode, pending.windows)
                 self._check_rows(pending.windows, pending.segment)  # The program may drop or change its dataset.
+                self._save_state(episode, pending.windows, pending.segment)
             else:
                 continue
             if episode.is_own_incident:
@@ -189,14 +192,15 @@ class Investigator:
             episode.own_incident.run = run.number
 
     def _handle_escalation(self, episode: Episode) -> None:
-        """Saves the last good weights for an escalated incident, or dismisses it if its bad value is intended."""
+        """Saves the last good state for an escalated incident, or dismisses it if its bad value is intended."""
         if _is_intended(episode, InvestigationResult()):
             self._log.dismiss(episode)
+            self._saved_steps.delete(episode)
             return
         if episode.own_incident.run is None and not episode.own_incident.not_replayed:
             episode.own_incident.not_replayed = _REASON_NOT_KEPT
             self._log.write(episode.own_incident)
-        self._save_weights(episode, self._buffer.history())
+        self._save_state(episode, self._buffer.history(), None)
 
     def _may_replay_now(self, episode: Episode, pending: _PendingReplay, is_ending: bool, steps: int) -> bool:
         """Whether an episode's replay is due.
@@ -224,8 +228,11 @@ class Investigator:
             del self._pending[episode]
             return
         request = self._request_for(episode, pending.windows, segment)
-        if episode.has_saved_weights and pending.windows and pending.windows[-1].snapshot.is_partial:
-            request.weights_path = None  # A replay from a partial snapshot gives no later weights.
+        if pending.windows and pending.windows[-1].snapshot.is_partial:  # A replay from it gives no later state.
+            if episode.has_saved_weights:
+                request.weights_path = None
+            if pending.is_announced:
+                request.save_step = None
         if not pending.windows:
             # A snapshot may use a third of the memory limit: the buffer keeps two, and pending replays a third one.
             result = InvestigationResult(
@@ -236,7 +243,7 @@ class Investigator:
         else:
             result = self._investigate(request)
         del self._pending[episode]
-        self._note_weights(episode, result, pending.windows)
+        self._note_saved(episode, result, pending.windows)
         self._apply_result(episode, result, request)
         if not episode.is_own_incident and episode.incident and episode.is_open:
             self._pending[episode] = pending  # A repeat so far. If it gets worse or lasts, show this step.
@@ -310,6 +317,7 @@ class Investigator:
                 return
         for files in request.files:
             files.delete()
+        self._saved_steps.delete(episode)
 
     def _keep_runs(self, episode: Episode, result: InvestigationResult) -> None:
         """Adds a replay's runs to the recording. Each replaces the run of a chosen step with the same step number.
@@ -336,6 +344,7 @@ class Investigator:
         """Returns the request to investigate an episode. Only a severe episode overwrites weights saved earlier."""
         kind, subject, _ = episode.signature.trigger
         request = InvestigationRequest(kind, subject, windows, segment, dict(episode.bad_variables))
+        request.save_step = self._saved_steps.saver_for(episode)
         if kind == "error":  # It has spoiled nothing, and the job has ended.
             return request
         if episode.is_severe or (episode.own_incident.was_updated and not self.loading_help):
@@ -343,21 +352,25 @@ class Investigator:
         request.wants_state = not self._settings.keep_going and (episode.is_severe or episode.own_incident.was_updated)
         return request
 
-    def _save_weights(self, episode: Episode, windows: Sequence[ReplayWindow]) -> None:
-        """Saves the last good weights from the snapshots, without a replay, unless this episode's are saved already."""
-        if not episode.has_saved_weights:
-            request = self._request_for(episode, windows, None)
-            self._note_weights(episode, self._from_snapshots(request, ""), windows)
+    def _save_state(self, episode: Episode, windows: Sequence[ReplayWindow], segment: Segment | None) -> None:
+        """Saves the step and the last good weights from the snapshots, without a replay, unless they are saved."""
+        request = self._request_for(episode, windows, segment)
+        if episode.has_saved_weights:
+            request.weights_path, request.wants_state = None, False
+        if episode.saved_step:
+            request.save_step = None
+        self._note_saved(episode, self._from_snapshots(request, ""), windows)
 
     def _from_snapshots(self, request: InvestigationRequest, reason: str) -> InvestigationResult:
         """Finds and saves the last good state without a replay. `reason` says why there is no replay."""
-        if request.windows and (request.weights_path or request.wants_state):
+        if request.windows and (request.weights_path or request.wants_state or request.save_step):
             with suppress(UnreplayableError):
                 return self._run_isolated(partial(without_replay, self._adapter, request, reason))
         return InvestigationResult(failure=reason)
 
-    def _note_weights(self, episode: Episode, result: InvestigationResult, windows: Sequence[ReplayWindow]) -> None:
-        """Stores the last good state from `result` in the episode, and keeps the help on loading the saved weights."""
+    def _note_saved(self, episode: Episode, result: InvestigationResult, windows: Sequence[ReplayWindow]) -> None:
+        """Stores the last good state from `result` in the episode, and notes what has been saved."""
+        self._saved_steps.note(episode, result.not_saved)
         if result.last_good_window is not None:
             episode.last_good = windows[result.last_good_window].snapshot
         elif result.last_good:

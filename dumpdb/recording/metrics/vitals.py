@@ -74,6 +74,7 @@ class Vitals:
             self.global_steps.label(segment, metrics.optimizer_counts, is_counted=False)
             return StepReport(segment, metrics)
         layout = self._layout_of(metrics.keys)
+        segment.trained, segment.calls_optimizer = layout.variables, layout.has_update
         report = StepReport(segment, metrics, layout)
         # Quicker than NumPy, whose code the step has driven out of the processor's cache.
         total = sum(metrics.values.tolist())

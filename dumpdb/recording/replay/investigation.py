@@ -3,7 +3,7 @@
 This may run in a forked process, so it changes nothing but the files that it is given, and returns plain data.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +24,9 @@ NOT_REPRODUCED = (
     "or on something that the recorder does not see."
 )
 
+# Saves a step, given the windows, the failing segments and, if it is known, the state before them.
+SaveStep = Callable[[Sequence[ReplayWindow], Sequence[Segment], Snapshot | None], None]
+
 
 @dataclass
 class InvestigationRequest:
@@ -39,6 +42,7 @@ class InvestigationRequest:
     files: Sequence[RunFiles] = ()  # For the step before, and for the failing one.
     weights_path: Path | None = None  # Where to save the last good weights, if they are wanted.
     wants_state: bool = False  # Whether to return the last good state.
+    save_step: SaveStep | None = None  # Set if the failing step is to be saved.
 
 
 @dataclass
@@ -51,6 +55,7 @@ class InvestigationResult:
     was_bad_before: bool = False  # A variable was bad before any segment wrote to it, as after loading a checkpoint.
     runs: list[WrittenRun] = field(default_factory=list)  # The failing run is the last.
     loading_help: list[str] = field(default_factory=list)  # Sentences on how to load the last good weights.
+    not_saved: str | None = None  # Why the failing step could not be saved.
     # The last good state, if it was asked for. A window's snapshot is given by the window's index, counted from the
     # end, so that a forked process need not send back what its parent has.
     last_good: Snapshot | None = None
@@ -59,7 +64,7 @@ class InvestigationResult:
 
 
 def investigate(adapter: Adapter, request: InvestigationRequest) -> InvestigationResult:
-    """Replays the requested segment, writes its runs, and saves the last good weights.
+    """Replays the requested segment, writes its runs, and saves the step and the last good weights.
 
     If the replay fails, it does not raise: `failure` in the result gives the reason.
     """
@@ -80,13 +85,16 @@ def investigate(adapter: Adapter, request: InvestigationRequest) -> Investigatio
             result.runs.append(write_run(trace, files, position_of(segment), adapter.framework))
         result.traced = traced.failing if provenance.source is OriginKind.DATA else None
     _keep_last_good(adapter, request, [traced.state_before], result)
+    _save_step(request, traced.segments, traced.state_before, result)
     return result
 
 
 def without_replay(adapter: Adapter, request: InvestigationRequest, reason: str) -> InvestigationResult:
-    """Finds and saves the last good state from the snapshots alone. `reason` says why there is no replay."""
+    """Saves the step and the last good state from the snapshots alone. `reason` says why there is no replay."""
     result = InvestigationResult(failure=reason)
     _keep_last_good(adapter, request, [], result)
+    steps = [segment for segment in request.windows[-1].segments if segment.trains]
+    _save_step(request, [request.segment] if request.segment else steps[-1:], None, result)
     return result
 
 
@@ -129,6 +137,17 @@ def _ends_of(trace: Trace, trigger: str, subject: str | None) -> list[TracedOp]:
         return [node for node in trace.nodes if node.context.phase == "backward"]
     ends = ("raise",) if trigger == "error" else ("loss", "raise")
     return [node for node in trace.nodes if node.op_type in ends]
+
+
+def _save_step(
+    request: InvestigationRequest, failing: Sequence[Segment], state: Snapshot | None, result: InvestigationResult
+) -> None:
+    if request.save_step and failing:
+        try:
+            request.save_step(request.windows, failing, state)
+        except Exception as error:  # It reads the program's own objects. The verdict stands without it.
+            reason = error.strerror if isinstance(error, OSError) else None
+            result.not_saved = reason or (str(error) if isinstance(error, UnreplayableError) else describe_error(error))
 
 
 def _keep_last_good(

@@ -1,7 +1,8 @@
 """Keeps the program's own code from having effects outside the process while it is replayed.
 
 `muted` makes the usual writes succeed without effect, so that a `forward` that logs to a file can still be replayed.
-`confine_process` is for a forked process on Linux, and blocks whatever gets past that.
+`confine_process` is for a forked process on Linux, and blocks whatever gets past that. `protect_files` does both for
+the files alone, in a program that `dumpdb replay` has started.
 """
 
 import builtins
@@ -12,15 +13,17 @@ import os
 import stat
 import struct
 import sys
+import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from dumpdb.recording.hooks.patching import Patches
 
+SCRATCH_VARIABLE = "DUMPDB_SCRATCH"
 _FILE_CHANGES = ("mkdir", "remove", "rename", "replace", "rmdir", "symlink", "unlink")
 _REFUSED_EVENTS = frozenset(
     {"os.exec", "os.fork", "os.kill", "os.killpg", "os.posix_spawn", "os.system", "os.truncate", "subprocess.Popen"}
@@ -38,7 +41,7 @@ _GET_VERSION = 1
 _RULE_PATH_BENEATH = 1
 _PR_SET_NO_NEW_PRIVS = 38
 _WRITE_FILE = 1 << 1
-_MAKE_AND_REMOVE = 0b111111111 << 4
+_MAKE_AND_REMOVE = 0b111011111 << 4  # All but sockets, by which a loader's workers hand over their batches.
 _TRUNCATE = 1 << 14
 _VERSION_WITH_TRUNCATE = 3
 
@@ -54,9 +57,37 @@ def muted(writable: Path, all_threads: bool) -> Iterator[None]:
     def applies() -> bool:
         return all_threads or threading.get_ident() == thread
 
+    with Patches() as patches, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _discard_file_changes(patches, [writable], applies)
+        for name in ("stdout", "stderr"):
+            patches.set(sys, name, _MutedStream(getattr(sys, name), applies))
+        yield
+
+
+def protect_files(directory: Path) -> None:
+    """For the rest of this process, discards its changes to files outside `directory`, also to those that are open.
+
+    Temporary files go to the directory that SCRATCH_VARIABLE names, and devices stay writable.
+    """
+    scratch = os.environ["TMPDIR"] = tempfile.tempdir = os.environ[SCRATCH_VARIABLE]
+    os.environ.setdefault("TRITON_CACHE_DIR", scratch)
+    writable = [directory, Path(scratch), Path("/dev")]
+    _discard_file_changes(Patches(), writable, lambda: True)
+    if sys.platform == "linux":
+        _detach_open_files(writable)
+        _forbid_native_writes(writable)
+
+
+def _discard_file_changes(patches: Patches, writable: Sequence[Path], applies: Callable[[], bool]) -> None:
+    """Makes Python's functions that change files succeed without effect, outside the `writable` directories."""
+
+    def is_protected(file: Any) -> bool:
+        return applies() and all(_is_outside(file, directory) for directory in writable)
+
     def redirected(original: Callable[..., Any]) -> Callable[..., Any]:
         def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-            if applies() and set(mode) & set("wax+") and _is_outside(file, writable):
+            if set(mode) & set("wax+") and is_protected(file):
                 file, mode = os.devnull, mode.replace("x", "w")
             return original(file, mode, *args, **kwargs)
 
@@ -64,20 +95,33 @@ def muted(writable: Path, all_threads: bool) -> Iterator[None]:
 
     def skipped_outside(original: Callable[..., Any]) -> Callable[..., Any]:
         def change(path: Any, *args: Any, **kwargs: Any) -> None:
-            if not (applies() and _is_outside(path, writable)):
+            targets = [path, *(target for target in args[:1] if isinstance(target, str | bytes | os.PathLike))]
+            if not any(map(is_protected, targets)):
                 original(path, *args, **kwargs)
 
         return change
 
-    with Patches() as patches, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for module in (builtins, io):
-            patches.replace(module, "open", redirected(module.open))
-        for name in _FILE_CHANGES:
-            patches.replace(os, name, skipped_outside(getattr(os, name)))
-        for name in ("stdout", "stderr"):
-            patches.set(sys, name, _MutedStream(getattr(sys, name), applies))
-        yield
+    for module in (builtins, io):
+        patches.replace(module, "open", redirected(module.open))
+    for name in _FILE_CHANGES:
+        patches.replace(os, name, skipped_outside(getattr(os, name)))
+
+
+def _detach_open_files(writable: Sequence[Path]) -> None:
+    """Points each file that is open only for writing, such as a log, at /dev/null. Stdout and stderr stay."""
+    import fcntl
+
+    for descriptor in [int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2]:
+        with suppress(OSError):  # The descriptor of the listing itself is closed by now.
+            status = os.fstat(descriptor)
+            is_written = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+            is_output = any(os.path.samestat(status, os.fstat(standard)) for standard in (1, 2))
+            path = os.readlink(f"/proc/self/fd/{descriptor}")
+            is_protected = all(_is_outside(path, os.path.realpath(directory)) for directory in writable)
+            if stat.S_ISREG(status.st_mode) and is_written and is_protected and not is_output:
+                null = os.open(os.devnull, os.O_WRONLY)
+                os.dup2(null, descriptor)
+                os.close(null)
 
 
 class _MutedStream:
@@ -107,7 +151,7 @@ def confine_process(writable: Path, keep_descriptor: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")  # If memory runs out, the system ends this process first.
     _detach_descriptors(keep_descriptor)
     _protect_shared_memory()
-    _forbid_native_writes(writable)
+    _forbid_native_writes([writable])
 
     def refuse(event: str, args: tuple[Any, ...]) -> None:
         is_write = event == "open" and args[2] & _WRITE_FLAGS and _is_outside(args[0], writable)
@@ -117,7 +161,7 @@ def confine_process(writable: Path, keep_descriptor: int) -> None:
     sys.addaudithook(refuse)
 
 
-def _is_outside(file: Any, directory: Path) -> bool:
+def _is_outside(file: Any, directory: Path | str) -> bool:
     if isinstance(file, int) or os.fsdecode(file) == os.devnull:
         return False
     return not Path(os.path.abspath(os.fsdecode(file))).is_relative_to(directory)
@@ -162,7 +206,7 @@ def _protect_shared_memory() -> None:
                     ctypes.memmove(start, content, len(content))
 
 
-def _forbid_native_writes(writable: Path) -> None:
+def _forbid_native_writes(writable: Sequence[Path]) -> None:
     """Uses Landlock to stop compiled code, which Python cannot audit, from writing outside `writable`.
 
     It does nothing on kernels before 5.13, which lack Landlock.
@@ -175,7 +219,10 @@ def _forbid_native_writes(writable: Path) -> None:
     with ExitStack() as stack:
         ruleset = libc.syscall(_CREATE_RULESET, struct.pack("=Q", rights), ctypes.c_size_t(8), 0)
         stack.callback(os.close, ruleset)
-        for path, allowed in ((writable, rights), (Path(os.devnull), rights & ~_MAKE_AND_REMOVE)):
+        for path, allowed in (
+            *((directory, rights) for directory in writable),
+            (Path(os.devnull), rights & ~_MAKE_AND_REMOVE),
+        ):
             descriptor = os.open(path, os.O_PATH)
             stack.callback(os.close, descriptor)
             libc.syscall(_ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", allowed, descriptor), 0)

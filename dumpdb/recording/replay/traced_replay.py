@@ -22,7 +22,8 @@ class TracedFailure(NamedTuple):
 
     step_before: TracedSegment | None
     failing: TracedSegment
-    state_before: Snapshot  # The variables before the failing segment.
+    segments: Sequence[Segment]  # Those in `failing`: the segments that computed its bad inputs, and itself.
+    state_before: Snapshot  # The variables before the first of those.
 
 
 def trace_step(adapter: Adapter, window: ReplayWindow, trace: Trace) -> None:
@@ -41,7 +42,7 @@ def trace_failure(
     to_trace = _with_producers(adapter, segments)
     previous = _step_before(segments[: segments.index(to_trace[0])], first_step)
     trace = Trace(cache, adapter.host_device, is_failing=True)
-    step_before = state_before = None
+    step_before = start = None
     for window in windows:
         wanted = [index for index, segment in enumerate(window.segments) if segment is previous or segment in to_trace]
         if not wanted:
@@ -49,13 +50,22 @@ def trace_failure(
         replayer = adapter.replayer(window.snapshot)
         for segment in window.segments[: wanted[-1] + 1]:
             if segment is to_trace[0]:
-                state_before = replayer.snapshot()
+                start = replayer.snapshot()
             if segment is previous:
                 step_before = _trace_separately(adapter, replayer, segment, cache)
             else:
                 _run(replayer, segment, trace if segment in to_trace else None)
-    assert state_before is not None
-    return TracedFailure(step_before, TracedSegment(trace, failing), state_before)
+    assert start is not None
+    return TracedFailure(step_before, TracedSegment(trace, failing), to_trace, start)
+
+
+def state_before(adapter: Adapter, windows: Sequence[ReplayWindow], segment: Segment) -> Snapshot:
+    """Replays a segment's window up to that segment, and returns the variables as they then are."""
+    window = next(window for window in windows if segment in window.segments)
+    replayer = adapter.replayer(window.snapshot)
+    for earlier in window.segments[: window.segments.index(segment)]:
+        _run(replayer, earlier)
+    return replayer.snapshot()
 
 
 def first_to_spoil(adapter: Adapter, window: ReplayWindow, variables: Mapping[str, NonFinite]) -> Segment | None:

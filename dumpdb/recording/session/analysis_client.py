@@ -58,6 +58,8 @@ class Analysis:
     passes_check: bool = False
     verdict: str = ""  # The verdict with its source line and its remedy, or what `why` says if it has none.
     origin: str = ""  # Identifies the verdict's op, which may also explain later incidents.
+    replay_command: str = ""  # The command that replays the verdict's step, if that has been saved.
+    resume_advice: str = ""  # For a divergence, a sentence on the step to resume from.
     incidents: Sequence[str] = ()  # One line for each.
     missing: Sequence[str] = ()  # A sentence on missing workers, unless the verdict is about them.
     findings: Sequence[HealthFinding] = field(default_factory=list)

@@ -2,9 +2,11 @@
 
 import atexit
 import os
+import signal
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from dumpdb.recording.errors import error_behind
@@ -55,6 +57,16 @@ def at_exit(end: Callable[[BaseException | None], bool], fail: Callable[[], None
     atexit.register(on_exit)
     Patches().replace(os, "_exit", end_and_exit)
     Patches().replace(sys, "exit", note_exit)
+
+
+def kill_process_group() -> NoReturn:
+    """Ends this process and its group at once. `dumpdb replay` starts the program in a session of its own for this."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    if os.getpgrp() == os.getsid(0):
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
 
 
 def _was_uncaught(error: BaseException) -> bool:

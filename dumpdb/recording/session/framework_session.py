@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 from dumpdb.recording.adapter import Adapter, Sink
 from dumpdb.recording.hooks.guard import HookGuard
 from dumpdb.recording.hooks.patching import Patches
 from dumpdb.recording.ranks import ProcessGroup
 from dumpdb.recording.recorder import Listener, Recorder, RecorderState
+from dumpdb.recording.saved_step.injection import Injection
 from dumpdb.recording.settings import Settings
 from dumpdb.recording.trace.recording_writer import RecordingWriter
 
@@ -21,6 +23,7 @@ class FrameworkSession:
         self.writer = writer
         self._listener = listener
         self._package = f"dumpdb.recording.adapters.{framework}"
+        self._settings = settings
         self.recorder = Recorder(self._make_adapter, writer, settings, listener)
 
     def attach(self, on_steps: Callable[[int, Mapping[str, float]], None]) -> None:
@@ -31,6 +34,8 @@ class FrameworkSession:
                 on_steps(steps, levels)
 
         self.recorder.adapter.attach()
+        if self._settings.replayed_step:
+            self._inject(Path(self._settings.replayed_step))
         self.writer.keep_flushing(pass_on, self._listener.on_fault)
 
     def watch_groups(self, patches: Patches, on_group: Callable[[ProcessGroup], None]) -> None:
@@ -64,6 +69,14 @@ class FrameworkSession:
         with suppress(Exception):
             self.writer.flush()
         self.writer.close()
+
+    def _inject(self, path: Path) -> None:
+        """Prepares to put a saved step into the program, if the step was recorded with this framework."""
+        recorder = self.recorder
+        injection = Injection(path, self.writer.directory, recorder)
+        if injection.saved["framework"] == recorder.adapter.framework:
+            recorder.injection = injection
+            import_module(f"{self._package}.injector").Injector(recorder.adapter, injection).attach()
 
     def _make_adapter(self, sink: Sink) -> Adapter:
         self.guard = HookGuard(sink)

@@ -24,6 +24,14 @@ def launch(
 ) -> NoReturn:
     """Replaces this process by the program, which keeps the process id, terminal and signals, as under `python`."""
     os.set_inheritable(journal.descriptor, True)
+    variables = recording_variables(environment, journal, database, settings, requested)
+    os.execve(sys.executable, [sys.executable, *program], {**environment, **variables})
+
+
+def recording_variables(
+    environment: Mapping[str, str], journal: JournalWriter, database: str, settings: Settings, requested: Path
+) -> dict[str, str]:
+    """Returns the environment variables that make a new Python record into a journal, whose descriptor it inherits."""
     arguments = {
         "journal_path": str(journal.path),
         "descriptor": journal.descriptor,
@@ -31,8 +39,7 @@ def launch(
         "settings": asdict(settings),
         "requested": str(requested),
     }
-    added = startup_variables(environment, f"{__name__}:begin", arguments)
-    os.execve(sys.executable, [sys.executable, *program], {**environment, **added})
+    return startup_variables(environment, f"{__name__}:begin", arguments)
 
 
 def begin(journal_path: str, descriptor: int, database: str, settings: Mapping[str, Any], requested: str) -> None:

@@ -21,7 +21,7 @@ from dumpdb.recording.hooks.patching import Patches
 from dumpdb.recording.hooks.waits import hidden_from_waits
 from dumpdb.recording.hooks.warning_locations import warnings_at_the_programs_lines
 from dumpdb.recording.replay.fork import hidden_from_fork_handlers
-from dumpdb.recording.session import child_processes, parent_recording
+from dumpdb.recording.session import child_processes, exits, parent_recording
 from dumpdb.recording.session.analysis_client import Analysis
 from dumpdb.recording.session.directories import agreed_directory, move_recording
 from dumpdb.recording.session.import_hook import FRAMEWORKS, OLDEST_RELEASES, ImportHook
@@ -71,6 +71,7 @@ class RecordingSession:
         self._job: str | None = None  # The id that the ranks of the process group share.
         self._peers = Peers(self._journals)
         self._reporter = Reporter(journal, database, settings, self._peers)
+        self._reporter.health.is_on = not settings.replayed_step
         self._imports = ImportHook((*FRAMEWORKS, "keras"), self._attach)
         self._frameworks: dict[str, FrameworkSession | None] = {}  # None for one whose adapter could not attach.
         self._writers: list[RecordingWriter] = []
@@ -130,7 +131,25 @@ class RecordingSession:
             self._close()
         if not self.has_files:
             return Analysis()
+        if self._settings.replayed_step:  # The command that started the replay gives the verdict.
+            self._write_findings()
+            return Analysis()
         return self._report_end(error, program_has_ended)
+
+    def end_replay(self, error: BaseException | None) -> None:
+        """Ends the recording, and then the program and its children before any of their handlers can run."""
+        try:
+            self.finish(error, program_has_ended=True)
+        finally:
+            exits.kill_process_group()
+
+    def _write_findings(self) -> None:
+        from dumpdb.formats.recorded.layout import REPLAY_FILE
+
+        for recorder in (framework.recorder for framework in self._attached()):
+            if recorder.injection and recorder.injection.has_begun and not self._has_failed:
+                findings = recorder.injection.finish(recorder.has_failed_since_injection, recorder.steps)
+                findings.write(self.directory / REPLAY_FILE)
 
     def _report_end(self, error: BaseException | None, program_has_ended: bool) -> Analysis:
         """Waits for the other processes that the verdict needs, and prints it unless another process will."""
@@ -176,6 +195,8 @@ class RecordingSession:
             is_alone = not (self._group and self._group.is_reachable())
             return is_alone or self._agree(f"incident/{facts}", recording) == recording
 
+        if self._settings.replayed_step:
+            return None
         return self._reporter.report_incident(recording, incident, loading_help, is_first_rank)
 
     def on_warning(self, message: str) -> None:
@@ -197,6 +218,8 @@ class RecordingSession:
         self.on_warning(f"recording into {self.directory} has stopped, and the program goes on unwatched. {cause}")
         with suppress(OSError):
             self._journals[0].log_gap("not_watched", f"The recorder stopped before the program did. {cause}")
+        if self._settings.replayed_step:  # Nothing else would end a program that may hold the saved state.
+            exits.kill_process_group()
 
     def detach(self) -> None:
         """Removes the hooks without writing anything. A forked child does this to the session that it inherits."""

@@ -30,6 +30,12 @@ def is_spoiling(incident: "Incident") -> bool:
     return bool((incident.variable or incident.halt) and incident.is_ongoing)
 
 
+def _next_steps(analysis: Analysis, loading_help: Sequence[str]) -> list[str]:
+    """Returns the lines on how to test a fix, and on how to resume."""
+    lines = [f"To test a fix on this step, run: {analysis.replay_command}"] if analysis.replay_command else []
+    return [*lines, *loading_help, *([analysis.resume_advice] if loading_help and analysis.resume_advice else [])]
+
+
 class Reporter:
     """Asks the analysis process about one recording, and prints the answers without repeating itself."""
 
@@ -81,7 +87,7 @@ class Reporter:
             self._printed_origins.add(analysis.origin)
         self._printed_loading_help.update(loading_help)
         brief = list(analysis.incidents) or [analysis.verdict]
-        lines = [analysis.verdict, *loading_help] if is_new else brief
+        lines = [analysis.verdict, *_next_steps(analysis, loading_help)] if is_new else brief
         if not analysis.is_spoiled:
             lines.append("The state is clean, and the program goes on.")
         elif analysis.outcome != "spoiled":
@@ -106,7 +112,7 @@ class Reporter:
         """Prints the final verdict, if there is one, with the incidents and a summary of `health`."""
         if not analysis.verdict or (analysis.passes_check and not even_if_healthy):
             return
-        lines = [analysis.verdict, *loading_help] if analysis.is_harmed else [analysis.verdict]
+        lines = [analysis.verdict, *_next_steps(analysis, loading_help if analysis.is_harmed else ())]
         if analysis.verdict in self._printed:
             lines = ["The verdict is above."]
         lines += [*analysis.missing, *analysis.incidents, *console.health_summary(analysis, self.health.warned_of)]

@@ -170,13 +170,22 @@ def is_being_written(path: Path) -> bool:
 
 def last_events(path: Path) -> dict[str, Any]:
     """Returns the content of the last event of each kind, as far as the journal can be read."""
+    return {event: json.loads(text) for event, text in dict(_texts_in(path)).items()}
+
+
+def events_in(path: Path) -> list[tuple[str, Any]]:
+    """Returns each event with its content, as far as the journal can be read."""
+    return [(event, json.loads(text)) for event, text in _texts_in(path)]
+
+
+def _texts_in(path: Path) -> list[tuple[str, str]]:
     import pyarrow as pa
 
-    texts: dict[str, str] = {}
+    texts: list[tuple[str, str]] = []
     with suppress(OSError, pa.ArrowInvalid):
         for batch in pa.ipc.open_stream(path.read_bytes()):
-            texts.update(zip(batch["event"].to_pylist(), batch["content"].to_pylist(), strict=True))
-    return {event: json.loads(text) for event, text in texts.items()}
+            texts += zip(batch["event"].to_pylist(), batch["content"].to_pylist(), strict=True)
+    return texts
 
 
 def add_event(path: Path, event: str) -> None:

@@ -6,6 +6,7 @@ tensors; a variable's is that of its resource handle.
 
     adapter.py          TensorFlowAdapter: installs the hooks, and implements the core's `Adapter` protocol
     keras_hooks.py      epochs, batches, learning rates, loss scales and input names, if the program uses Keras
+    injector.py         under `dumpdb replay`, puts a saved step into the program
     detection.py        notices training without recording it, as does before_training.py in a child process
     op_context.py       reads an op's layer, phase and source line off Python's stack
     private_api.py      TensorFlow's non-public modules
@@ -16,6 +17,7 @@ tensors; a variable's is that of its resource handle.
     metrics/            losses, norms and activation statistics
     state/              variables, snapshots, and the last good weights
     replay/             runs segments again
+    saved_step/         saves a step for `dumpdb replay` and `dumpdb.restore`, and puts it back
     tracing/            records the ops of a replay
 
 The life of one step that is a tf.function:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from dumpdb.recording.adapter import Adapter, Isolation, NonFinite, Sink, Snapshot
 from dumpdb.recording.adapters.tensorflow import private_api
 from dumpdb.recording.adapters.tensorflow.capture.calls import CallHandler
+from dumpdb.recording.adapters.tensorflow.capture.iterators import IteratorWatcher
 from dumpdb.recording.adapters.tensorflow.capture.steps import StepTracker
 from dumpdb.recording.adapters.tensorflow.detection import is_variable, on_training
 from dumpdb.recording.adapters.tensorflow.graph.graph_annotations import (
@@ -28,6 +29,7 @@ from dumpdb.recording.adapters.tensorflow.op_context import OpSiteFinder
 from dumpdb.recording.adapters.tensorflow.private_api import Graph, Tensor
 from dumpdb.recording.adapters.tensorflow.replay import input_pipeline
 from dumpdb.recording.adapters.tensorflow.replay.replayer import TensorFlowReplayer
+from dumpdb.recording.adapters.tensorflow.saved_step.source import TensorFlowStepSource
 from dumpdb.recording.adapters.tensorflow.state import weights
 from dumpdb.recording.adapters.tensorflow.state.snapshots import TensorFlowSnapshot, as_tensorflow_snapshot
 from dumpdb.recording.adapters.tensorflow.state.variable_lookup import key_of
@@ -67,9 +69,12 @@ class TensorFlowAdapter:
         # The latest results of a Keras optimizer's `scale_loss`: the scaled loss, the loss itself, and the scale.
         self.scaled_losses: deque[tuple[Tensor, Tensor, OptimizerScalar]] = deque(maxlen=8)
         self.model: Callable[[], Any] = lambda: None  # A weak reference to the model that Keras last trained.
-        self._site_finder = OpSiteFinder()
-        self._untrained = UntrainedWeights(self._site_finder.layer_of_variable)
-        self.steps = StepTracker(sink, self.variables, self._untrained)
+        self.site_finder = OpSiteFinder()
+        self._untrained = UntrainedWeights(self.site_finder.layer_of_variable)
+        iterators = IteratorWatcher(lambda frame: self.site_finder.find(frame, {}).stack)
+        self.steps = StepTracker(sink, self.variables, self._untrained, iterators)
+        self.first_rates: dict[int, float] = {}  # Each learning rate at its first update, by the id of its handle.
+        self.step_source = TensorFlowStepSource(self.variables, lambda: self.model(), self.first_rates)
         self.other_threads = OtherThreads(sink, guard, _scalar_of)
         self._calls = CallHandler(guard, sink, self.steps, self.variables, self._weight_of, self.other_threads)
         recorder_directory = Path(__file__).parents[2]
@@ -87,6 +92,7 @@ class TensorFlowAdapter:
         self.patches.wrap(tf.GradientTape, "__enter__", before=self._on_tape)
         self.patches.wrap(tf.GradientTape, "gradient", after=self._on_gradients)
         self.patches.wrap(private_api.OwnedIterator, "_create_iterator", before=self._on_iterator)
+        self.steps.iterators.attach(self.patches)
         self.patches.wrap(tf.train.Checkpoint, "read", before=self._on_checkpoint_read)
         self.patches.wrap(private_api.BaseSession, "run", before=self._on_session)
         self.other_threads.watch(self.patches, private_api.EagerTensor, ("numpy", "__float__", "__format__", "__str__"))
@@ -168,7 +174,7 @@ class TensorFlowAdapter:
 
     def _annotate_graph_op(self, name: str, graph: Graph) -> None:
         annotations = annotations_of(graph)
-        site = self._site_finder.find(sys._getframe(_FIRST_FRAME_OF_OP), annotations.sites_by_attributes)
+        site = self.site_finder.find(sys._getframe(_FIRST_FRAME_OF_OP), annotations.sites_by_attributes)
         site.stack = ()  # The graph keeps the stacks of its ops itself.
         annotations.ops[name] = site
 
@@ -180,7 +186,7 @@ class TensorFlowAdapter:
         if kind in (OpKind.EXTERNAL, OpKind.COLLECTIVE) or name.startswith("Optional"):
             self._ignored_op_types.add(op_type)
             return
-        site = self._site_finder.find(sys._getframe(_FIRST_FRAME_OF_OP), self.steps.sites_by_attributes)
+        site = self.site_finder.find(sys._getframe(_FIRST_FRAME_OF_OP), self.steps.sites_by_attributes)
         self.steps.add_op(name, kind, attrs, inputs, outputs, site)
 
     def _on_op_recorded_by_tape(self, op_name: str, inputs: Any, attrs: Any, outputs: Sequence[Tensor]) -> None:
@@ -235,7 +241,7 @@ class TensorFlowAdapter:
         if key is None or not dtype.is_floating:
             return None
         name = self.variables.name(variable)
-        return Weight(key, self.variables.state_key(key), name, self._site_finder.layer_of_variable(name), dtype)
+        return Weight(key, self.variables.state_key(key), name, self.site_finder.layer_of_variable(name), dtype)
 
     def _on_iterator(self, _: Any, dataset: Any) -> None:
         """Remembers a dataset that the program iterates, for a later search of the input pipeline."""

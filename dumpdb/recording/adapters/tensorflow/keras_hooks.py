@@ -19,6 +19,7 @@ from dumpdb.recording.adapters.tensorflow.adapter import TensorFlowAdapter
 from dumpdb.recording.adapters.tensorflow.detection import is_variable
 from dumpdb.recording.adapters.tensorflow.graph.graph_annotations import UPDATE_COUNT, OptimizerScalar, annotations_of
 from dumpdb.recording.adapters.tensorflow.private_api import Tensor
+from dumpdb.recording.adapters.tensorflow.state.variable_values import value_of
 from dumpdb.recording.hooks.patching import hide_frame
 
 _UNNAMED = re.compile(r"(input_layer|keras_tensor)(_[0-9]+)?(CLONE)*")  # The names that Keras makes up for inputs.
@@ -165,6 +166,8 @@ class KerasHooks:
         scalars = [OptimizerScalar(subject, UPDATE_COUNT, handle=count)]
         if is_variable(rate):
             scalars.append(OptimizerScalar(subject, "learning_rate", handle=_handle(rate)))
+            if _handle(rate)._id not in self._adapter.first_rates and private_api.is_initialized(_handle(rate)):
+                self._adapter.first_rates[_handle(rate)._id] = float(value_of(_handle(rate))._numpy())
         elif isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
             scalars.append(OptimizerScalar(subject, "learning_rate", handle=count, schedule=rate))
         self._steps.optimizers[scalars[-1].metric_key] = optimizer

@@ -12,22 +12,32 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.data.ops.optional_ops import _OptionalImpl as Optional
 from tensorflow.python.data.util import structure
 from tensorflow.python.eager import context, execute, record
+from tensorflow.python.eager.core import _FallbackException as FallbackError
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.framework.ops import _EagerTensorBase as EagerTensor
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.util import tf_decorator, tf_inspect, tf_stack
 
 __all__ = [
     "BaseSession",
+    "ConcreteFunction",
     "EagerTensor",
+    "FallbackError",
+    "Optional",
     "OwnedIterator",
+    "ResourceVariable",
     "context",
     "execute",
     "op_callbacks",
     "op_def_registry",
+    "pywrap_tfe",
     "record",
     "structure",
 ]

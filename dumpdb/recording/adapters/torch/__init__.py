@@ -17,6 +17,7 @@ The life of one step:
 
 The packages, of which each imports only those below it:
 
+    saved_step saves a step for `dumpdb replay` and `dumpdb.restore`, and puts it back
     replay     runs segments again, and undoes their effects
     capture    the hooks, and the decisions on what to record and where a step ends
     metrics    the numbers of a step
@@ -26,6 +27,6 @@ The packages, of which each imports only those below it:
     model      variables, their names and their shards
     tensors    checking, copying and converting single tensors
 
-The core loads `adapter`, `keras_hooks`, `process_group`, `detection` and `before_training` by name. `private_api`,
-`op_context` and `weak_id_dict` are helpers that the packages share.
+The core loads `adapter`, `keras_hooks`, `injector`, `process_group`, `detection` and `before_training` by name.
+`private_api`, `op_context` and `weak_id_dict` are helpers that the packages share.
 """

@@ -22,6 +22,7 @@ from dumpdb.recording.adapters.torch.replay import fork_support
 from dumpdb.recording.adapters.torch.replay.device_failure import HostReplayer, is_device_failure
 from dumpdb.recording.adapters.torch.replay.partial_replayer import PartialReplayer
 from dumpdb.recording.adapters.torch.replay.replayer import TorchReplayer
+from dumpdb.recording.adapters.torch.saved_step.source import TorchStepSource
 from dumpdb.recording.adapters.torch.segments.entries import CallEntry
 from dumpdb.recording.adapters.torch.segments.program_rngs import ProgramRngs
 from dumpdb.recording.adapters.torch.segments.segment_builder import SegmentHistory
@@ -69,17 +70,19 @@ class TorchAdapter:
         reads = DeviceReads()
         probe = ActivationProbe(self.models, guard, reads)
         self.steps = StepTracker(sink, self.state, probe, reads)
-        self._entry_recorder = EntryRecorder(self.steps, self.variables, self.models, self.state)
+        self.entry_recorder = EntryRecorder(self.steps, self.variables, self.models, self.state)
         self.other_threads = OtherThreads(sink, guard, tensor_checks.scalar_of)
-        calls = CallHandler(self.steps, self._entry_recorder, probe)
+        self.calls = calls = CallHandler(self.steps, self.entry_recorder, probe)
         self.loaders = calls.loaders
-        graphs = CudaGraphs(sink, self.steps, self._entry_recorder)
+        graphs = CudaGraphs(sink, self.steps, self.entry_recorder)
         self.hooks = TorchHooks(guard, calls, probe, self.other_threads, graphs)
+        self.step_source = TorchStepSource(self.state, self.steps.starts)
         guard.is_error_of_the_job = self._note_device_failure
 
     def attach(self) -> None:
         self.hooks.attach()
         self.steps.counts.attach(self.hooks.patches)
+        self.steps.starts.attach(self.hooks.patches)
 
     def detach(self) -> None:
         self.hooks.detach()
@@ -87,7 +90,7 @@ class TorchAdapter:
     def end(self, error: BaseException | None) -> None:
         self.detach()
         has_rejected_bad_value = (
-            self._entry_recorder.has_failed_on_bad_input or self.steps.scalar_reads.has_bad_loss_candidates
+            self.entry_recorder.has_failed_on_bad_input or self.steps.scalar_reads.has_bad_loss_candidates
         )
         has_device_failed = self._note_device_failure(error) or self._has_device_failed
         self._note_fatal_error(error, has_device_failed)

@@ -13,11 +13,13 @@ from dumpdb.recording.hooks.patching import Patches
 
 _CONNECT_SECONDS = 5
 _connections: "weakref.WeakKeyDictionary[Any, socket.socket | bool]" = weakref.WeakKeyDictionary()
+is_alone = False  # Set under `dumpdb replay`, which runs one rank without the others.
 
 
 def has_peers() -> bool:
     """Returns whether this process is in a process group with other ranks."""
-    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
+    is_in_group = distributed.is_available() and distributed.is_initialized()
+    return bool(is_in_group and distributed.get_world_size() > 1 and not is_alone)
 
 
 def on_joining(patches: Patches, callback: Callable[[ranks.ProcessGroup], None]) -> None:

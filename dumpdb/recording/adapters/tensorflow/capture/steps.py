@@ -13,9 +13,9 @@ work such as a validation gets segments of its own. TensorFlow announces neither
 import math
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -24,6 +24,7 @@ from dumpdb.recording.adapter import RESULT, MetricKey, NonFinite, Segment, Sink
 from dumpdb.recording.adapters.float16_state import float16_state_metrics
 from dumpdb.recording.adapters.keras_arrays import KerasArrays
 from dumpdb.recording.adapters.tensorflow import private_api
+from dumpdb.recording.adapters.tensorflow.capture.iterators import IteratorBatch, IteratorWatcher
 from dumpdb.recording.adapters.tensorflow.functions.instrumentation import result_subject
 from dumpdb.recording.adapters.tensorflow.functions.watched_function import WatchedFunction
 from dumpdb.recording.adapters.tensorflow.graph import graph_queries
@@ -53,6 +54,7 @@ from dumpdb.recording.adapters.tensorflow.state.variables import Variables
 from dumpdb.recording.errors import FatalError
 from dumpdb.recording.metrics.activation_stats import survey_metrics
 from dumpdb.recording.metrics.nan_errors import is_about_a_bad_value
+from dumpdb.recording.step_contents import python_random_state
 from dumpdb.recording.trace.ops import Trace
 
 _IDLE_ENTRIES = 20_000  # A segment that trains nothing is ended after this many entries.
@@ -80,13 +82,24 @@ class _Progress:
         return self.has_tape and not self.has_gradients
 
 
+class StepStart(NamedTuple):
+    """What a segment began from, beside its variables and the tensors that it was given."""
+
+    batches: Sequence[IteratorBatch]
+    random: Any  # The state of Python's and NumPy's generators. It is not noted under `fit`, where it costs too much.
+
+
 class StepTracker:
     """Collects ops and calls from the hooks into segments, and passes each to the core with its metrics.
 
     A segment is the log of at most one training step, from which a replay can repeat the step.
     """
 
-    def __init__(self, sink: Sink, variables: Variables, untrained: UntrainedWeights) -> None:
+    def __init__(
+        self, sink: Sink, variables: Variables, untrained: UntrainedWeights, iterators: IteratorWatcher
+    ) -> None:
+        self.iterators = iterators
+        self._random_state: Any = None  # Python's and NumPy's, after the last segment.
         self.epoch: int | None = None  # These two are set by the Keras hooks.
         self.batch: int | None = None
         self.keras_arrays = KerasArrays()
@@ -104,6 +117,11 @@ class StepTracker:
         self._activation_rows: ActivationRows = []
         self._vector_layout = VectorLayout(())  # That of the latest step.
         self._reset_step()
+
+    @property
+    def made(self) -> Container[int]:
+        """The ids of the tensors that the open segment has computed."""
+        return self._builder.segment.made
 
     def _reset_step(self) -> None:
         self.metrics = EagerMetricOps()
@@ -403,6 +421,8 @@ class StepTracker:
         segment.trains = trains
         segment.epoch = self.epoch
         segment.batch = self.batch
+        segment.start = StepStart(self.iterators.batches_among(segment.given), self._random_state)
+        self._random_state = python_random_state() if self.batch is None else None
         if self.batch is not None and (arrays := self.keras_arrays.current):
             segment.data = ArrayBatch(arrays, self.epoch, self.batch)
         self.sites_by_attributes.clear()

@@ -7,7 +7,7 @@ weight's old value while that weight is written, or TensorFlow would copy it.
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -263,6 +263,21 @@ class FunctionInstrumenter(MetricOps):
     def watch_result(self, position: int) -> None:
         """Measures the scalar that the function returns at `position`."""
         self.add_sum(MetricKey(result_subject(self._graph, position), RESULT), self._graph.outputs[position])
+
+    def replace_saved_outputs(self, values_for: Callable[[Tensor], Any]) -> None:
+        """Puts constants in place of the outputs of the function's own random and external ops, for `dumpdb replay`.
+
+        `values_for` returns an output's array, or None to leave it.
+        """
+        constants = {}
+        for index, (path, operand, dtype) in enumerate(self._saved):
+            if len(path) == 1 and (values := values_for(self._graph.get_tensor_by_name(path[0]))) is not None:
+                constants[operand] = self.constant(values, dtype)
+                self._saved[index] = path, constants[operand], dtype
+        for node in self._definition.node_def:
+            node.input[:] = [constants.get(operand, operand) for operand in node.input]
+        for name, operand in list(self._definition.ret.items()):
+            self._definition.ret[name] = constants.get(operand, operand)
 
     def register(self) -> InstrumentedFunction | None:
         """Registers the copy with TensorFlow. Returns None if it would have no more outputs than the original."""

@@ -1,6 +1,6 @@
 """Says which rows of the arrays that Keras was given are in a replayed batch."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,14 @@ class ArrayBatch(NamedTuple):
 
     def row_checks(self) -> Iterable[RowCheck]:
         return ()
+
+    def rows_of(self, parts: Sequence[NDArray[Any]]) -> list[int] | None:
+        """Returns the rows of the arrays that the tensors of the whole batch hold, if all of them can be found."""
+        try:
+            found = self.arrays.find(parts, self._guesses(len(parts[0])))
+        except (IndexError, TypeError, ValueError):  # Such as a table of pandas with texts in it.
+            return None
+        return None if None in found else [row for row in found if row is not None]
 
     def describe(self, trace: Trace, feeds: Mapping[Output, NDArray[Any]]) -> None:
         """Fills `trace.batches` for the feeds of the batch, which are given with their values."""

@@ -219,6 +219,7 @@ class CallHandler:
     def on_scaled_loss(self, scaled: Any, scaler: Any, outputs: Any) -> None:
         """Handles the return of `GradScaler.scale`."""
         if scaled is not outputs and isinstance(outputs, Tensor):
+            self._steps.starts.note_scaler(scaler)
             self._steps.add_scaled_loss(scaled, outputs, scaler._scale)
 
     def on_scaled_update(self, _: Any, scaler: Any, optimizer: Optimizer, *__: Any, **___: Any) -> None:

@@ -149,7 +149,7 @@ class EntryRecorder:
             if isinstance(owner, Optimizer):
                 call.module_states.append(self.state_of_optimizer(owner))
             else:
-                self._register_module(owner)
+                self.register_module(owner)
                 call.module_states += module_state.save_modules(
                     owner, self._variables, builder, call.inputs, self._on_new_buffer
                 )
@@ -198,7 +198,7 @@ class EntryRecorder:
         """
         self._variables.note_finite(module.buffers())
         if self.has_begun:
-            self._register_module(module)
+            self.register_module(module)
         else:
             named = (*module.named_parameters(), *module.named_buffers())
             loaded = (tensor for name, tensor in named if name in loaded_names)
@@ -219,7 +219,8 @@ class EntryRecorder:
             self._steps.scalar_reads.on_error_about_nan(call.stack)
         self.has_failed_on_bad_input = any(tensor.isnan().any() for tensor in leaves(arguments) if is_bad(tensor))
 
-    def _register_module(self, module: Module) -> None:
+    def register_module(self, module: Module) -> None:
+        """Names a module that is new, and notes the first values of its model."""
         if self._models.register(module):
             self._variables.sharding.note_model(module)
             self._variables.rename()

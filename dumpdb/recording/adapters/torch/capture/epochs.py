@@ -50,10 +50,11 @@ class EpochCounter:
         """Returns a new pass, with the epoch that it has unless the program trains on it."""
         epoch = _epoch_of_trainer(frame)
         reference = weakref.ref(sampler) if type(sampler).__weakrefoffset__ else None
-        facts = _Pass(reference, id(sampler), id(dataset), stack_of(frame), epoch is not None)
+        location = stack_of(frame)
+        facts = _Pass(reference, id(sampler), id(dataset), location, epoch is not None)
         if epoch is None:
             epoch = self._count_untrained(facts) if self._epoch is None else self._epoch
-        return LoaderPass(epoch, partial(self._on_trained, facts))
+        return LoaderPass(epoch, partial(self._on_trained, facts), location)
 
     def on_new_optimizer(self) -> None:
         """Starts the count again for new loaders, as for the next fold of a cross-validation."""

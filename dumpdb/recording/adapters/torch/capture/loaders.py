@@ -3,6 +3,7 @@
 The indexes of a batch are noted as the loader takes them from its sampler, so no sampler is ever asked twice.
 """
 
+import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,21 +11,25 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, default_collate, default_convert
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate, default_convert
 
 from dumpdb.recording.adapters.keras_arrays import KerasArrays
 from dumpdb.recording.adapters.torch import private_api
 from dumpdb.recording.adapters.torch.capture.epochs import EpochCounter
 from dumpdb.recording.adapters.torch.model.model_names import name_in_program
 from dumpdb.recording.adapters.torch.segments.data_origins import DataOrigin
+from dumpdb.recording.adapters.torch.segments.exec_context import RngState
 from dumpdb.recording.adapters.torch.segments.loaded_batch import (
     IndexMap,
     LoadedBatch,
     LoaderPass,
     LoaderSource,
+    Shuffling,
     columns_of,
     has_items,
+    size_of_dataset,
 )
 from dumpdb.recording.adapters.torch.segments.segment_builder import SegmentHistory
 from dumpdb.recording.adapters.torch.tensors.pytree import leaves
@@ -45,6 +50,8 @@ class _Iteration:
     loader_pass: LoaderPass | None = None
     source: LoaderSource | None = None
     skipped: int = 0  # Batches at the start of the epoch.
+    shuffling: Shuffling | None = None
+    rng: RngState | None = None  # From before the latest batch was read, if this process reads them.
 
 
 class LoaderWatcher:
@@ -56,6 +63,8 @@ class LoaderWatcher:
         self._history = history
         self._iterations: WeakIdDict[_Iteration] = WeakIdDict()
         self._sources: WeakIdDict[LoaderSource] = WeakIdDict()  # By the loader's sampler.
+        self._shuffling: Shuffling | None = None  # For the pass that is just beginning.
+        self._serials = itertools.count()
 
     def attach(self, patches: Patches, is_watched_thread: Callable[[], bool]) -> None:
         """Hooks the method that takes keys from a sampler. Workers are given theirs before the first batch is due."""
@@ -66,13 +75,23 @@ class LoaderWatcher:
                 self._on_keys(keys, iterator)
 
         patches.wrap(private_api.LoaderIterator, "_next_index", after=on_keys, in_any_thread=True)
+        patches.wrap(DataLoader, "__iter__", self._before_pass, self._after_beginning_pass)
 
-    def on_batch(self, iterator: Any, batch: Any) -> None:
+    def _before_pass(self, loader: DataLoader[Any]) -> None:
+        states = [generator.get_state() for generator in generators_of(loader)]
+        self._shuffling = Shuffling(RngState.now(with_python=True), states)
+
+    def _after_beginning_pass(self, iterator: Any, _: DataLoader[Any]) -> None:
+        self._iteration_of(iterator).shuffling = self._shuffling
+
+    def on_batch(self, iterator: Any, batch: Any) -> LoadedBatch:
         """Labels a loader's tensors with their batch, since a trainer may fetch batches ahead of time."""
         iteration = self._iteration_of(iterator)
         if iterator._num_yielded == 1 or not (iteration.loader_pass and iteration.source):
             sampler = iterator._index_sampler
             iteration.loader_pass = self.epochs.begin_pass(sampler, iterator._dataset, sys._getframe())
+            iteration.loader_pass.dataset_size = size_of_dataset(iterator._dataset)
+            iteration.loader_pass.shuffling = iteration.shuffling
             iteration.source = self._source_of(iterator)
             iteration.skipped = _skipped_by(sampler)
         loaded = LoadedBatch(iteration.loader_pass, iteration.skipped + iterator._num_yielded - 1, iteration.source)
@@ -84,6 +103,9 @@ class LoaderWatcher:
             elif not iterator._auto_collation:
                 loaded.keys, loaded.is_one_item = [keys], True
         loaded.columns = columns_of(batch)
+        loaded.serial, loaded.rng = next(self._serials), iteration.rng
+        if torch.is_grad_enabled():  # A batch for an evaluation is not saved.
+            self._history.unused_batches.add(loaded, batch)
         named = batch.items() if has_items(batch) else [(None, batch)]
         for name, part in named:
             for tensor in leaves(part):
@@ -92,10 +114,14 @@ class LoaderWatcher:
                 self._history.origins.put(tensor, origin)
             if name == "ptr" and hasattr(type(batch), "num_graphs") and type(part) is Tensor and part.is_cpu:
                 loaded.node_offsets = part.tolist()
+        return loaded
 
     def _on_keys(self, keys: Any, iterator: Any) -> None:
-        """Notes the keys of a batch. This runs outside the hook guard, and so must not use PyTorch."""
-        pending = self._iteration_of(iterator).pending
+        """Notes the keys of a batch. This runs outside the hook guard, and so must run no op of PyTorch's."""
+        iteration = self._iteration_of(iterator)
+        if not hasattr(iterator, "_send_idx") and type(iterator._dataset) is not TensorDataset:
+            iteration.rng = RngState.now(with_python=True)
+        pending = iteration.pending
         task = getattr(iterator, "_send_idx", 0)
         if task == 0:
             pending.clear()
@@ -124,9 +150,20 @@ class LoaderWatcher:
             if type(sampler).__weakrefoffset__:
                 self._sources.sweep()
                 self._sources.put(sampler, source)
-        if collate is not None and not (source.keeps_order or isinstance(dataset, IterableDataset)):
+        if collate is not None and not isinstance(dataset, IterableDataset):
             source.keep_for_check(dataset, collate, sampler)
         return source
+
+
+def generators_of(loader: Any) -> list[torch.Generator]:
+    """Returns the generators that a loader and its samplers have of their own."""
+    holders = [
+        loader,
+        getattr(loader, "sampler", None),
+        getattr(getattr(loader, "batch_sampler", None), "sampler", None),
+    ]
+    found = (getattr(holder, "generator", None) for holder in holders)
+    return list({id(generator): generator for generator in found if isinstance(generator, torch.Generator)}.values())
 
 
 def _keys_of_batch(iteration: _Iteration, iterator: Any) -> Any:

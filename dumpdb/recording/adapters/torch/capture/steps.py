@@ -27,9 +27,11 @@ from dumpdb.recording.adapters.torch.model.sharding import local_part
 from dumpdb.recording.adapters.torch.model.variables import Variable, values_by_variable
 from dumpdb.recording.adapters.torch.process_group import has_peers
 from dumpdb.recording.adapters.torch.segments.entries import BatchPosition, Marker, SavedGradients, TensorSlot
+from dumpdb.recording.adapters.torch.segments.exec_context import RngState
 from dumpdb.recording.adapters.torch.segments.loaded_batch import LoadedBatch
 from dumpdb.recording.adapters.torch.segments.segment_builder import SegmentBuilder
 from dumpdb.recording.adapters.torch.state.program_state import ProgramState
+from dumpdb.recording.adapters.torch.state.step_starts import StepStart, StepStarts
 from dumpdb.recording.adapters.torch.tensors.device_reads import DeviceReads, norms_of
 from dumpdb.recording.adapters.torch.tensors.host_copies import copy_to_host
 from dumpdb.recording.adapters.torch.tensors.pytree import leaves
@@ -51,6 +53,7 @@ class StepTracker:
         self.metrics = MetricCollector(reads)
         self.scalar_reads = ScalarReads(state.variables, self.metrics)
         self.counts = ProgramCounts(sink)
+        self.starts = StepStarts()
         self.batch_position: BatchPosition | None = None  # Set by a trainer that knows it, such as Keras.
         self._sink = sink
         self._state = state
@@ -66,11 +69,15 @@ class StepTracker:
         self._max_backward_passes = 0  # The most backward passes that one update has accumulated.
         self._is_functional = True  # Until the program makes an optimizer, or calls `backward`.
         self._has_cleared = False  # Whether `zero_grad` was called since the last backward pass.
+        # The random state after the last update. The next batch may be drawn with NumPy before the segment ends.
+        self._rng_after_update: RngState | None = None
         self._begin()
 
     def _begin(self) -> None:
         """Starts a new segment."""
         self.builder = SegmentBuilder(self.history)
+        self._start = self.builder.segment.start = StepStart(self._rng_after_update or RngState.now(with_python=True))
+        self._rng_after_update = None
         self.metrics.begin()
         self.scalar_reads.begin(self.builder)
         self.trains = False  # The segment has computed gradients or run an update.
@@ -106,6 +113,7 @@ class StepTracker:
             self.before_data()
         if not (self.trains or self.has_graph):
             self.counts.read_trainer()
+            self.starts.complete(self._start)
 
     def before_data(self) -> None:
         """Ends the segment if it is complete, since the program is turning to new data."""
@@ -137,6 +145,7 @@ class StepTracker:
             self.close()
         if not self.trains:
             self.counts.read_trainer()
+            self.starts.complete(self._start)
             self._note_left_gradients()
 
     def _has_skipped_update(self) -> bool:
@@ -289,6 +298,7 @@ class StepTracker:
     def after_update(self, trained: Sequence[Variable]) -> None:
         """Measures an optimizer's update. Ends the segment at once if the step is bad or the job must stop."""
         self._has_stepped = self.trains = True
+        self._rng_after_update = RngState.now(with_python=True)
         self._expects_optimizer = False
         if not all(variable.is_trained for variable in trained):
             self.needs_snapshot = True  # Replaying this step would create the optimizer's state a second time.
@@ -301,7 +311,9 @@ class StepTracker:
         self.needs_snapshot |= must_stop
         is_bad_step = not self._reads.is_waiting and self.metrics.has_bad_loss_or_update
         # The gradients that are left may belong to other optimizers, whose updates are part of this step.
-        if must_stop or (is_bad_step and not self._is_waiting_for_update(self.metrics.gradients)):
+        if must_stop or (
+            (is_bad_step or self._sink.ends_with_update) and not self._is_waiting_for_update(self.metrics.gradients)
+        ):
             self.close()
 
     def after_write(self) -> None:
@@ -334,6 +346,7 @@ class StepTracker:
 
     def add_rate_of(self, optimizer: Optimizer) -> None:
         """Notes the learning rate of a PyTorch optimizer."""
+        self.starts.note_optimizer(optimizer, self._start)
         self.add_rate(optimizer, [0 if (rate := group.get("lr")) is None else rate for group in optimizer.param_groups])
 
     def add_rate(self, optimizer: Any, rates: Sequence[Tensor | float], name: str | None = None) -> None:

@@ -43,6 +43,12 @@ def unwrapped(module: Module) -> Module:
     return module
 
 
+def tensors_by_path(model: Module) -> dict[str, Tensor]:
+    """Returns a model's parameters and buffers by their paths, without what wrappers have put into those."""
+    named = (*model.named_parameters(), *model.named_buffers())
+    return {_WRAPPED.sub("", path).lstrip("."): tensor for path, tensor in named}
+
+
 def is_keras_layer(module: Module) -> bool:
     return hasattr(type(module), "torch_params")
 
@@ -73,7 +79,7 @@ class ModelNames:
             return False
         self._paths.put(module, "")
         if is_model := bool(_tensors_of(module)):
-            self._search(sys._getframe(1), module)
+            self.search(sys._getframe(1), module)
         return is_model
 
     def known_name_of(self, tensor: Tensor) -> TensorName | None:
@@ -83,13 +89,13 @@ class ModelNames:
     def find_name_of(self, tensor: Tensor) -> TensorName:
         """Returns a tensor's name in its model, or else that of the program's variable that holds it."""
         if not self._tensor_names.get(tensor):
-            self._search(sys._getframe(1))
+            self.search(sys._getframe(1))
         found = self._tensor_names.get(tensor)
         return found or TensorName(
             name_in_param_store(tensor) or name_in_program(tensor, sys._getframe(1)) or "parameter"
         )
 
-    def _search(self, frame: FrameType, called: Module | None = None) -> None:
+    def search(self, frame: FrameType, called: Module | None = None) -> None:
         """Names all new models found in the variables of the program's stack frames, and the module being called."""
         seen: dict[int, tuple[str, Module]] = {}
         for name, value in [*_program_values(frame), (type(called).__name__, called)]:

@@ -148,7 +148,7 @@ class TorchReplayer:
             patches.set(torch, "save", lambda *_, **__: None)
             cuda_graphs.refuse_replays(patches)
             if self._has_peers:
-                patches.set(DistributedDataParallel, "forward", _forward_alone)
+                patches.set(DistributedDataParallel, "forward", forward_alone)
             if self._is_together:
                 clear_grown_storages(patches)
             yield
@@ -301,7 +301,7 @@ class TorchReplayer:
             tracer.trace.add_endpoint(mark.role, tracer.output_of(local_part(self._resolve(mark.target))))
 
 
-def _forward_alone(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+def forward_alone(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
     """Replaces DistributedDataParallel's `forward`. It moves the inputs to the device too, but exchanges nothing."""
     if model.device_ids:
         device = next(model.parameters()).device

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset, _DatasetKind
 
+from dumpdb.recording.adapters.torch.segments.exec_context import RngState
 from dumpdb.recording.trace.batches import Sample, SampleAxis, Shape
+from dumpdb.recording.trace.ops import Frame
 
 MOST_CHARACTERS = 200  # Of a text field. A longer text is cut.
 _MOST_FIELDS = 16
@@ -24,12 +26,22 @@ _ID_NAME = re.compile(r"(.*[._])?(u?u?id|idx|index|key|row)|(.*\.)?(ids|indices|
 Fields = dict[str, str | int]
 
 
+class Shuffling(NamedTuple):
+    """The state of the generators that may shuffle a loader, just before a pass over it."""
+
+    rng: RngState
+    generators: Sequence[Tensor]  # Of the loader's own.
+
+
 @dataclass(eq=False, slots=True)
 class LoaderPass:
     """One iteration over a loader."""
 
     epoch: int
     on_trained: "Callable[[LoaderPass, int], None]"  # Called with the number of each segment that trains on it.
+    location: Sequence[Frame] = ()  # Where the program took its first batch.
+    dataset_size: int | None = None
+    shuffling: Shuffling | None = None
 
 
 class IndexMap(NamedTuple):
@@ -85,7 +97,7 @@ class IndexMap(NamedTuple):
 
 
 class LoaderSource:
-    """The dataset of a loader, and its collate function if that may change the order of the rows."""
+    """The dataset of a loader, and its collate function."""
 
     def __init__(self, dataset: Any, indexes: IndexMap, keeps_order: bool) -> None:
         self.dataset_id = id(dataset)
@@ -130,6 +142,9 @@ class LoadedBatch:
     columns: dict[str, Sequence[str | int]] = field(default_factory=dict)  # Its texts and ids.
     node_offsets: list[int] | None = None  # For a batch of graphs, where the nodes of each begin, and their total.
     checked: CheckedRows | None = None
+    serial: int = 0  # Counts the batches of all loaders.
+    rng: RngState | None = None  # From just before the dataset was read, unless workers read it.
+    is_bad_again: bool | None = None  # Whether its rows hold a NaN or an infinity each time that they are read.
 
     @property
     def position(self) -> tuple[int, int]:
@@ -191,6 +206,17 @@ class LoadedBatch:
                 fields |= {name: column[position] for name, column in columns.items()}
             samples.append(Sample(position, index, None, self.number, dataset, (with_fields and fields) or None))
         return samples
+
+
+def size_of_dataset(dataset: Any) -> int | None:
+    """Returns the number of rows of a dataset that has indices."""
+    return len(dataset) if hasattr(type(dataset), "__len__") and not isinstance(dataset, IterableDataset) else None
+
+
+def fetch_batch(dataset: Any, collate: Any, is_collated: bool, keys: Sequence[Any]) -> Any:
+    """Reads a batch as a DataLoader does. Without `is_collated`, the dataset itself makes a batch of the keys."""
+    fetcher = _DatasetKind.create_fetcher(_DatasetKind.Map, dataset, is_collated, collate, False)
+    return fetcher.fetch(list(keys) if is_collated or len(keys) > 1 else keys[0])
 
 
 def has_items(batch: Any) -> bool:

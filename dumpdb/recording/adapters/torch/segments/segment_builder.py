@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dumpdb.recording.adapter import Segment
 from dumpdb.recording.adapters.torch import private_api
+from dumpdb.recording.adapters.torch.segments.batch_content import UnusedBatches
 from dumpdb.recording.adapters.torch.segments.data_origins import DataOrigin
 from dumpdb.recording.adapters.torch.segments.entries import CallEntry, Entry, EscapedTensor, Marker, TensorSlot
 from dumpdb.recording.adapters.torch.segments.loaded_batch import LoadedBatch
@@ -34,6 +35,7 @@ class SegmentHistory:
         self.copies: WeakIdDict[tuple[int, Tensor]] = WeakIdDict()  # Of large inputs, each with its version.
         self.origins: WeakIdDict[DataOrigin] = WeakIdDict()
         self.uses_data: WeakIdDict[bool] = WeakIdDict()  # For scalars and gradients that outlast their slots.
+        self.unused_batches = UnusedBatches(most_copied_bytes)
         self.closed_count = 0
         self.set_up = SegmentBuilder(self)  # The ops that made a bad value before training began.
 
@@ -179,6 +181,9 @@ class SegmentBuilder:
             if loaded not in self._data.batches:
                 self._data.batches[loaded] = torch.is_grad_enabled()
                 self.segment.size += loaded.nbytes
+                if copy := history.unused_batches.take(loaded):
+                    self._data.contents[loaded] = copy.content
+                    self.segment.size += copy.nbytes
         self._slots.put(tensor, slot)
         slot.device = tensor.device
         self.segment.given[slot] = self._copy_of(tensor)

@@ -17,23 +17,28 @@ from dumpdb.recording.adapters.torch.segments.loaded_batch import (
     MOST_CHARACTERS,
     CheckedRows,
     LoadedBatch,
+    fetch_batch,
     fields_of,
     named_parts,
 )
 from dumpdb.recording.adapters.torch.tensors.host_copies import wait_for_copies
 from dumpdb.recording.adapters.torch.tensors.numpy_conversion import array_of
-from dumpdb.recording.adapters.torch.tensors.tensor_checks import is_plain
+from dumpdb.recording.adapters.torch.tensors.pytree import leaves
+from dumpdb.recording.adapters.torch.tensors.tensor_checks import is_bad, is_plain
 from dumpdb.recording.trace.batches import Batch, BatchPart, Sample, SampleAxis
 from dumpdb.recording.trace.ops import Output, Trace
+
+_READINGS = 3
 
 
 class LoadedData:
     """Implements `SegmentData` for the batches that a segment has taken from loaders."""
 
-    __slots__ = ("_given", "batches", "shown")
+    __slots__ = ("_given", "batches", "contents", "shown")
 
     def __init__(self, given: Mapping[TensorSlot, Tensor]) -> None:
         self.batches: dict[LoadedBatch, bool] = {}  # For each, whether it was used while gradients were enabled.
+        self.contents: dict[LoadedBatch, Any] = {}  # Their copies, as the loaders returned them.
         self.shown: LoadedBatch | None = None  # The one whose number the segment has.
         self._given = given
 
@@ -52,6 +57,9 @@ class LoadedData:
                     if (axis := slot.origin.batch_axis())
                 ]
                 yield RowCheck(partial(_check, batch, inputs, dataset, collate), partial(setattr, batch, "checked"))
+            is_from_workers = batch.keys and not batch.rng and dataset is not None and collate is not None
+            if is_from_workers and batch.is_bad_again is None and _has_bad_values(self.contents.get(batch)):
+                yield RowCheck(partial(_is_bad_again, batch, dataset, collate), partial(setattr, batch, "is_bad_again"))
 
     def _shown_first(self) -> list[LoadedBatch]:
         return sorted(self.batches, key=lambda batch: batch is not self.shown)
@@ -75,6 +83,16 @@ def describe_feeds(trace: Trace, slots: Mapping[Output, TensorSlot]) -> None:
             name = origin.table.name_in_program
             samples = [Sample(position, row, dataset=name) for position, row in enumerate(rows)]
             trace.batches[feed] = BatchPart(batches.setdefault(tuple(rows), Batch(len(rows), samples)), axis)
+
+
+def _has_bad_values(batch: Any) -> bool:
+    wait_for_copies()
+    return any(map(is_bad, leaves(batch)))
+
+
+def _is_bad_again(batch: LoadedBatch, dataset: Any, collate: Any) -> bool:
+    """Whether a batch's rows hold a bad value whatever random numbers the dataset draws. It runs the program's code."""
+    return all(_has_bad_values(fetch_batch(dataset, collate, True, batch.keys)) for _ in range(_READINGS))
 
 
 def _check(

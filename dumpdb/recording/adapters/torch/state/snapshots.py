@@ -18,14 +18,15 @@ from torch import Tensor
 
 from dumpdb.recording.adapter import NonFinite, Sink, Snapshot
 from dumpdb.recording.adapters.torch.model.sharding import local_part
-from dumpdb.recording.adapters.torch.model.variables import Variable, VariableRole, Variables
+from dumpdb.recording.adapters.torch.model.variables import Variable, VariableRole, Variables, values_by_variable
 from dumpdb.recording.adapters.torch.process_group import has_peers
-from dumpdb.recording.adapters.torch.tensors.host_copies import copy_each_to_host, wait_for_copies
+from dumpdb.recording.adapters.torch.tensors.host_copies import copy_each_to_host, copy_to_host, wait_for_copies
 from dumpdb.recording.adapters.torch.tensors.numpy_conversion import array_of
 from dumpdb.recording.adapters.torch.tensors.tensor_checks import worst_value
 from dumpdb.recording.replay.spill import SpillFile
 
 _LIMIT_WITH_PEERS = 16_000_000  # Bytes. With other ranks, whole snapshots also need each step's averaged gradients.
+_MOST_FIRST_BYTES = 8_000_000
 _TIME_PER_SPILL = 10  # The program runs this many times as long as a spill took, before the next one.
 
 
@@ -78,6 +79,9 @@ class SnapshotTaker:
         self._changing: list[Variable] | None = None  # All but the constants. None if the list is out of date.
         self._buffers: list[Variable] = []
         self._parameters: list[Variable] = []
+        # The first values of small buffers and of Keras's learning rates, by key. They tell constants from state.
+        self.first_values: dict[str, NDArray[Any]] = {}
+        self._first_bytes = 0
         self._is_too_large = False  # For a whole snapshot.
         self._next_spill = 0.0  # The earliest time for a rate-limited spill.
         variables.on_changing = self._add
@@ -122,23 +126,20 @@ class SnapshotTaker:
     def spill(self, state: Mapping[str, NonFinite], is_rate_limited: bool) -> None:
         """Completes the latest partial snapshot by writing the weights to disk.
 
-        The optimizers' state is written too if the job may be stopped and restored. `state` has the worst value of each
-        variable.
+        The optimizers' state is written too if the disk has room. `state` has the worst value of each variable.
         """
         snapshot = self._latest[-1]()
         started = time.perf_counter()
         if not snapshot or snapshot.spill or (is_rate_limited and started < self._next_spill):
             return
-        roles = (
-            {VariableRole.PARAMETER, VariableRole.OPTIMIZER_STATE} if self._sink.may_stop else {VariableRole.PARAMETER}
-        )
-        tensors = _values_of(
-            variable for _, variable in self._variables.items() if variable.role in roles and not variable.is_constant
-        )
-        with suppress(OSError):  # The verdict will say that the weights are gone.
-            arrays = ((key, array_of(tensor)) for key, tensor in tensors.items())
-            snapshot.spill = SpillFile(self._sink.spill_directory, _size_of(tensors), arrays)
-            snapshot.spilled_state = {key: state.get(key, NonFinite.NONE) for key in tensors}
+        changing = [variable for _, variable in self._variables.items() if not variable.is_constant]
+        for roles in ({VariableRole.PARAMETER, VariableRole.OPTIMIZER_STATE}, {VariableRole.PARAMETER}):
+            tensors = _values_of(variable for variable in changing if variable.role in roles)
+            with suppress(OSError):  # The verdict will say what is gone.
+                arrays = ((key, array_of(tensor)) for key, tensor in tensors.items())
+                snapshot.spill = SpillFile(self._sink.spill_directory, _size_of(tensors), arrays)
+                snapshot.spilled_state = {key: state.get(key, NonFinite.NONE) for key in tensors}
+                break
         if is_rate_limited:
             self._next_spill = started + (time.perf_counter() - started) * _TIME_PER_SPILL
 
@@ -158,6 +159,7 @@ class SnapshotTaker:
     def _add(self, variables: Sequence[Variable]) -> None:
         """Adds variables to the recent snapshots. No segment has changed them, so they had these values all along."""
         self._changing = None
+        self._note_first_values(variables)
         snapshots = [snapshot for reference in self._latest if (snapshot := reference())]
         if not snapshots:
             return
@@ -173,6 +175,13 @@ class SnapshotTaker:
         buffers = _values_of(variable for variable in variables if variable.role is VariableRole.BUFFER)
         if latest.nbytes + _size_of(buffers) <= self._sink.memory_limit / 2:
             _copy_into([latest], buffers)
+
+    def _note_first_values(self, variables: Sequence[Variable]) -> None:
+        for variable, values in values_by_variable(variables).items():
+            is_wanted = variable.role is VariableRole.BUFFER or variable.name.endswith("learning_rate")
+            if is_wanted and self._first_bytes + values.nbytes <= _MOST_FIRST_BYTES:
+                self._first_bytes += values.nbytes
+                self.first_values.setdefault(variable.key, array_of(copy_to_host(values)))
 
     def _make_partial(self, snapshot: TorchSnapshot) -> None:
         """Drops all but the buffers from a whole snapshot that has outgrown its limit."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 _ATOMIC_TYPES = {type(None), bool, int, float, str, slice, type(...), torch.dtype, torch.device, torch.Size, range}
 # These are never searched: they are large, and hold no inputs of a call.
-_OPAQUE_TYPES = (ModuleType, torch.optim.Optimizer, torch.utils.data.Dataset, torch.utils.data.DataLoader)
+OPAQUE_TYPES = (ModuleType, torch.optim.Optimizer, torch.utils.data.Dataset, torch.utils.data.DataLoader)
 _DEEPEST_OBJECT = 3  # How many objects deep attributes are followed. Containers do not count.
 _LONGEST_PLAIN_LIST = 64  # A longer list that starts with a number or a string is assumed to contain no tensors.
 
@@ -45,7 +45,7 @@ def map_leaves(value: Any, leaf: type, change: Callable[[Any], Any], depth: int 
         return value.copy()
     if _is_graph(kind):
         return _map_graph(value, leaf, change, depth)
-    if depth == _DEEPEST_OBJECT or callable(value) or isinstance(value, (Tensor, *_OPAQUE_TYPES)):
+    if depth == _DEEPEST_OBJECT or callable(value) or isinstance(value, (Tensor, *OPAQUE_TYPES)):
         return value
     return _map_object(value, leaf, change, depth + 1)
 
@@ -95,7 +95,7 @@ def leaves(value: Any, leaf: type = Tensor, depth: int = 0) -> list[Any]:
         parts = value.values()
     elif _is_graph(type(value)):
         parts = [store._mapping for store in value.stores]
-    elif depth == _DEEPEST_OBJECT or callable(value) or isinstance(value, (Tensor, *_OPAQUE_TYPES)):
+    elif depth == _DEEPEST_OBJECT or callable(value) or isinstance(value, (Tensor, *OPAQUE_TYPES)):
         return []
     else:
         parts = getattr(value, "__dict__", {}).values()
