@@ -37,12 +37,13 @@ class Arrays(NamedTuple):
     def sources_of(self, batch: Sequence[NDArray[Any]]) -> list[NDArray[Any] | None]:
         """Returns for each tensor of a batch the array that it is some rows of, or None."""
         arrays = [np.asarray(array) for reference in self.references if (array := reference()) is not None]
-        options = [[array for array in arrays if _may_hold(array, part)] for part in batch]
-        is_clear = len(arrays) == len(batch) and all(len(fitting) == 1 for fitting in options)
-        return [
-            next((array for array in fitting if is_clear or _search(array, part)), None)
-            for part, fitting in zip(batch, options, strict=True)
-        ]
+        sources: list[NDArray[Any] | None] = []
+        for part in batch:  # In order, since two arrays of ids may hold the same values.
+            fitting = [index for index, array in enumerate(arrays) if _may_hold(array, part)]
+            is_clear = len(fitting) == 1 and len(arrays) == len(batch) - len(sources)
+            index = next((index for index in fitting if is_clear or _search(arrays[index], part)), None)
+            sources.append(None if index is None else arrays.pop(index))
+        return sources
 
     def find(self, batch: Sequence[NDArray[Any]], guesses: Iterable[NDArray[Any]]) -> list[int | None]:
         """Returns the row of the arrays that each row of a batch's tensors equals, or None where several do.
@@ -136,8 +137,9 @@ def _name_of(value: Any) -> str | None:
 
 
 def _flattened(value: Any) -> list[Any]:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else None
-    return [value] if parts is None else [array for part in parts for array in _flattened(part)]
+    """Returns the arrays within a value, in the order of a flattened batch: that of a dictionary's sorted keys."""
+    parts = [value[key] for key in sorted(value, key=str)] if isinstance(value, dict) else value
+    return [array for part in parts for array in _flattened(part)] if isinstance(parts, list | tuple) else [value]
 
 
 def _is_array(value: Any) -> bool:

@@ -24,6 +24,9 @@ class TodaysDataset(Protocol):
     def fetch(self, saved: SavedBatch, keys: Sequence[int] | None) -> Any:
         """Returns a batch of the rows at `keys`, or else the batch at the saved one's position. None if it cannot."""
 
+    def rows_up_to_fetched(self) -> Sequence[rows.Parts]:
+        """For a dataset without indices, returns its last rows up to the end of the batch that was fetched last."""
+
     def parts_of(self, batch: Any) -> rows.Parts:
         """Returns the arrays of one of its batches."""
 
@@ -157,11 +160,7 @@ class BatchSupplier:
             )
             if not kept:
                 return None
-            self._note_change()
-            if gone := len(keys) - len(kept):
-                self._findings.add_note(
-                    f"Today's dataset lacks {gone} of the batch's rows. The step ran on the others."
-                )
+            self._note_filtered(len(keys) - len(kept))
             return Delivery(dataset.fetch(saved, kept), saved, kept)
         if (batch := dataset.fetch(saved, keys)) is None:
             return None
@@ -177,7 +176,16 @@ class BatchSupplier:
                 return Delivery(batch, saved, keys)
         if is_usable:
             self._note_change()
-        return Delivery(batch, saved, keys) if is_usable else None
+            return Delivery(batch, saved, keys)
+        if not keys and (kept := rows.unfiltered_rows(parts, dataset.rows_up_to_fetched())):
+            self._note_filtered(len(parts[0]) - len(kept))
+            return Delivery(dataset.filled(batch, [part[kept] for part in parts]), saved, None)
+        return None
+
+    def _note_filtered(self, count: int) -> None:
+        self._note_change()
+        if count:
+            self._findings.add_note(f"Today's dataset lacks {count} of the batch's rows. The step ran on the others.")
 
     def _note_change(self) -> None:
         self._refetched += 1

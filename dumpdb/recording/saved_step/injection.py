@@ -49,6 +49,8 @@ class Injection:
         self.sources = SourceMap(self.saved["program"])
         self.batches = BatchSupplier(self.saved["steps"], self.sources, self.findings)
         self.has_begun = False  # Whether the saved state is in the program.
+        # Whether the program has come to the saved model, if the job trained others before it.
+        self.is_model_due: Callable[[], bool] = lambda: True
         self.on_protection: Callable[[], None] = lambda: None  # Switches off the framework's own ways to save.
         self._directory = directory
         self._host = host
@@ -83,7 +85,7 @@ class Injection:
         `starts_training` says that the op builds a graph for gradients. That decides if the recorded line is lost.
         `uses_batch` says that one of its operands comes from a saved batch.
         """
-        if self.has_begun:
+        if self.has_begun or not self.is_model_due():
             return False
         location = self.step["inputs"]["location"]
         if self.batches.has_batches:
@@ -93,6 +95,10 @@ class Injection:
     def begin(self) -> None:
         """Notes that the injector is about to put the saved state in. From now on the program can write no file."""
         self.has_begun = True
+        if self.keeps_initial_state and not self.batches.has_batches and self.sources.changed_files():
+            # Today's program makes that step's data itself, and so shows a fix in the code that makes it.
+            self.feeds = FeedSupplier((), self.sources, self.findings)
+            self.findings.add_note("The step ran on the first data that today's program makes.")
         self._protect_files()
         self._end_at_errors(sys._getframe())
 

@@ -58,7 +58,7 @@ class _EditedFile:
 
 
 class SourceMap:
-    """Compares the stacks of the recorded program with those of today's. Only the user's own frames count."""
+    """Compares the stacks of the recorded program with those of today's."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -79,6 +79,12 @@ class SourceMap:
 
     def is_at(self, recorded: Sequence[Frame], stack: Sequence[Frame]) -> bool:
         """Whether today's stack is at a recorded one. An edit may have moved the op into or out of a function."""
+        if not self._is_at_user_lines(recorded, stack):
+            return False
+        in_libraries = {function for path, _, function in recorded if path not in self._program["sources"]}
+        return in_libraries.issubset(function for _, _, function in stack) or self.is_at_new_line(stack)
+
+    def _is_at_user_lines(self, recorded: Sequence[Frame], stack: Sequence[Frame]) -> bool:
         pairs = list(zip(self._recorded_frames(recorded), self._user_frames(stack), strict=False))
         return bool(pairs) and all(file.path == path and line in lines for (file, lines, _), (path, line) in pairs)
 
@@ -93,7 +99,7 @@ class SourceMap:
         if self.is_evaluating(recorded) != self.is_evaluating(stack):
             return False
         found = self._line_in_loop(recorded, stack)
-        return self.is_at(recorded, stack) or (found is not None and found[0] == found[1])
+        return self._is_at_user_lines(recorded, stack) or (found is not None and found[0] == found[1])
 
     def is_at_new_line(self, stack: Sequence[Frame]) -> bool:
         """Whether today's stack passes through a line that has been added or edited."""

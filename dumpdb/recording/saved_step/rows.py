@@ -54,7 +54,7 @@ def surviving_keys(
     found: dict[int, int] = {}
     shift = 0  # A later row has moved at least as far as an earlier one.
     for position in wanted:
-        row = [part[position : position + 1] for part in saved if part.shape[:1] == (len(keys),)]
+        row = row_of(saved, position)
         for candidate in range(min(keys[position] - shift, size - 1), max(keys[position] - removed, 0) - 1, -1):
             if time.monotonic() > deadline:
                 return None
@@ -64,14 +64,36 @@ def surviving_keys(
     return [found[position] for position in sorted(found)] or None
 
 
+def unfiltered_rows(saved: Parts, today: Sequence[Parts]) -> list[int] | None:
+    """Returns the positions of the saved rows that today's stream still has, if a filter has removed the others.
+
+    Those rows must be at least half of the batch, and must follow each other as they did. Otherwise returns None.
+    """
+    wanted = [row_of(saved, position) for position in range(len(saved[0]))]
+    deadline = time.monotonic() + SEARCH_SECONDS
+    for start in range(len(today)):
+        kept: list[int] = []
+        for position, row in enumerate(wanted):
+            if start + len(kept) < len(today) and _is_same_row(row, today[start + len(kept)]):
+                kept.append(position)
+        if len(kept) >= max(2, len(wanted) / 2):
+            return kept
+        if time.monotonic() > deadline:
+            break
+    return None
+
+
+def row_of(parts: Parts, position: int) -> Parts:
+    """Returns one row of a batch, as a batch of its own."""
+    return [part[position : position + 1] if part.ndim else part for part in parts]
+
+
 def _is_same_row(saved: Parts, today: Parts) -> bool:
-    """Whether the largest part of a saved row is among today's parts, apart from padding."""
-    largest = max(saved, key=lambda part: part.size, default=None)
-    return largest is not None and any(
-        other.ndim == largest.ndim and 2 * other.size > (0 if other.dtype.kind in "iu" else largest.size)
-        and _has_same_values(*_cropped(largest, other))
-        for other in today
-    )  # fmt: skip
+    """Whether two rows are equal, apart from padding."""
+    return len(saved) == len(today) and all(
+        first.ndim == second.ndim and _has_same_values(*_cropped(first, second))
+        for first, second in zip(saved, today, strict=True)
+    )
 
 
 def _cropped(first: NDArray[Any], second: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -7,14 +7,17 @@ tf.function, or as an operand of an eager op. The recorder then watches the step
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from dumpdb.recording.adapters.tensorflow import private_api
 from dumpdb.recording.adapters.tensorflow.adapter import TensorFlowAdapter
 from dumpdb.recording.adapters.tensorflow.capture.iterators import tensors_of
+from dumpdb.recording.adapters.tensorflow.detection import is_variable
 from dumpdb.recording.adapters.tensorflow.functions.instrumentation import FunctionInstrumenter
 from dumpdb.recording.adapters.tensorflow.graph import graph_queries
 from dumpdb.recording.adapters.tensorflow.graph.graph_annotations import annotations_of
@@ -24,11 +27,32 @@ from dumpdb.recording.adapters.tensorflow.saved_step.loading import StateLoader
 from dumpdb.recording.adapters.tensorflow.state.variable_lookup import key_of, variables_by_key, variables_of_metrics
 from dumpdb.recording.hooks.patching import Patches, hide_frame
 from dumpdb.recording.saved_step.injection import Injection
+from dumpdb.recording.saved_step.rows import are_identical
 from dumpdb.recording.step_contents import SavedBatch, set_python_random_state
 from dumpdb.recording.trace.ops import Frame
 
 _UNSAVED_DATA = "The step takes its batch inside a tf.function, in a way that could not be saved."
 _OTHER_SHAPE = "Today's `{}` was traced for the shape {}, and the saved input has {}."
+
+
+class _OtherShape(BaseException):
+    """Leaves a call whose graph does not fit the saved arguments. No handler for errors may catch it on the way."""
+
+    def __init__(self, replacements: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self._replacements = replacements
+
+    def put_into(self, arguments: Any) -> Any:
+        """Returns a call's arguments with the saved tensors. An array is recognised by its values."""
+
+        def replaced(value: Any) -> Any:
+            if isinstance(value, tf.distribute.DistributedValues) and not is_variable(value):
+                return type(value)([replaced(part) for part in value.values])
+            for old, new in self._replacements:
+                if value is old or (type(value) is np.ndarray and are_identical([value], [old._numpy()])):
+                    return new
+            return value
+
+        return tf.nest.map_structure(replaced, arguments)
 
 
 class Injector:
@@ -43,6 +67,7 @@ class Injector:
         self._made: list[weakref.ref[Any]] = []  # Variables that are new since `_variables` was last filled.
         self._delivered: dict[int, SavedBatch] = {}  # By the ids of their tensors.
         self._replacements: dict[int, Tensor] = {}  # For each tensor from outside, the tensor to use.
+        self._is_retracing = False
         self._optional_source: Any = None  # The iterator that gave the latest optional batch.
 
     def attach(self) -> None:
@@ -56,6 +81,9 @@ class Injector:
         patches.wrap(tf.GradientTape, "__enter__", before=self._before_tape)
         function = private_api.ConcreteFunction
         patches.replace(function, "_call_flat", self._with_saved_arguments(function._call_flat))
+        patches.replace(private_api.Function, "__call__", self._with_retracing(private_api.Function.__call__))
+        convert = self._with_saved_arrays(private_api.constant_op.convert_to_eager_tensor)
+        patches.replace(private_api.constant_op, "convert_to_eager_tensor", convert)
         patches.wrap(FunctionInstrumenter, "register", before=self._before_registering, in_any_thread=True)
         patches.set(
             private_api.pywrap_tfe,
@@ -160,6 +188,7 @@ class Injector:
                     self._arguments_for, function.graph, [*tensor_inputs, *captured_inputs]
                 )
                 if replaced:
+                    self._check_shapes(function.graph, [*tensor_inputs, *captured_inputs], replaced)
                     tensor_inputs, captured_inputs = replaced[: len(tensor_inputs)], replaced[len(tensor_inputs) :]
             try:
                 return original(function, tensor_inputs, captured_inputs)
@@ -169,10 +198,21 @@ class Injector:
 
         return call_flat
 
+    def _check_shapes(self, graph: Any, own: Sequence[Tensor], replaced: list[Tensor]) -> None:
+        """Raises _OtherShape if a saved argument does not fit the graph. If retracing did not help, today's stays."""
+        for position, (placeholder, saved) in enumerate(zip(graph.inputs, replaced, strict=True)):
+            if saved is own[position] or placeholder.shape.is_compatible_with(saved.shape):
+                continue
+            if not self._is_retracing and _is_called_as_function(sys._getframe()):
+                raise _OtherShape([(old, new) for old, new in zip(own, replaced, strict=True) if old is not new])
+            self._injection.findings.add_obstacle(_OTHER_SHAPE.format(graph.name, placeholder.shape, saved.shape))
+            replaced[position] = own[position]
+
     def _arguments_for(self, graph: Any, inputs: list[Tensor]) -> list[Tensor] | None:
         trains = any(annotations_of(inner).gradients for inner in graph_queries.walk(graph))
         if not self._begin_if_due(trains, inputs):
             return None
+        self._adapter.steps.before_call(trains)  # The next saved step's inputs may be due.
         handles = {tensor._id for tensor in inputs if tensor.dtype == tf.resource}
         variables = self._adapter.variables
         is_outdated = any(map(variables.is_known, handles - self._loader.seen))  # A snapshot has their first values.
@@ -180,14 +220,41 @@ class Injector:
         if is_outdated and trains and not private_api.record.could_possibly_record():
             self._adapter.steps.close()
             self._injection.on_state_replaced()
-        replaced = []
-        for position, (tensor, placeholder) in enumerate(zip(inputs, graph.inputs, strict=True)):
-            saved = self._replacement(tensor, f"{graph.name}:{position}", lambda: ())
-            if not placeholder.shape.is_compatible_with(saved.shape):
-                self._injection.findings.add_obstacle(_OTHER_SHAPE.format(graph.name, placeholder.shape, saved.shape))
-                saved = tensor
-            replaced.append(saved)
-        return replaced
+        return [self._replacement(tensor, f"{graph.name}:{position}", tuple) for position, tensor in enumerate(inputs)]
+
+    def _with_retracing(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps the call of a tf.function, to call it again with saved arguments that need another trace."""
+
+        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                try:
+                    return original(function, *args, **kwargs)
+                except _OtherShape as other:
+                    args, kwargs = other.put_into((args, kwargs))
+                self._is_retracing = True
+                return original(function, *args, **kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            finally:
+                self._is_retracing = False
+
+        return call
+
+    def _with_saved_arrays(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps the conversion of a NumPy array in an eager step, whose Python code may check the tensor's shape."""
+
+        def convert(value: Any, *args: Any, **kwargs: Any) -> Any:
+            tensor = original(value, *args, **kwargs)
+            if type(value) is np.ndarray and value.ndim and tf.executing_eagerly():
+                return next(iter(self._adapter.guard.run(self._for_array, tensor) or ()), tensor)
+            return tensor
+
+        return convert
+
+    def _for_array(self, tensor: Tensor) -> list[Tensor]:
+        is_in_tape = private_api.record.could_possibly_record() and self._injection.has_begun
+        return [self._replacement(tensor, "", self._stack, "array")] if is_in_tape else []
 
     def _fast_path(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps TensorFlow's fast way to run an eager op, to send the saved step's ops through `execute` instead."""
@@ -237,7 +304,9 @@ class Injector:
             ]
         return op_type in self._injection.step["inputs"]["draws"]
 
-    def _replacement(self, tensor: Tensor, consumer: str, stack: Callable[[], Sequence[Frame]]) -> Tensor:
+    def _replacement(
+        self, tensor: Tensor, consumer: str, stack: Callable[[], Sequence[Frame]], name: str | None = None
+    ) -> Tensor:
         """Returns the saved tensor for one that the step takes from outside, and otherwise the tensor itself."""
         injection = self._injection
         if saved := self._delivered.get(tensor._id):
@@ -247,7 +316,7 @@ class Injector:
             return tensor
         if tensor._id not in self._replacements and injection.feeds.has_feeds:
             today: Any = private_api.elements_of(tensor)
-            if (values := injection.feeds.replacement(today, consumer, stack())) is not None:
+            if (values := injection.feeds.replacement(today, consumer, stack(), name)) is not None:
                 replacement = self._replacements[tensor._id] = tensor_like(tensor, values)
                 self._replacements[replacement._id] = replacement
         return self._replacements.get(tensor._id, tensor)
@@ -267,3 +336,10 @@ class Injector:
             return values
 
         instrumenter.replace_saved_outputs(saved_values)
+
+
+def _is_called_as_function(frame: FrameType | None) -> bool:
+    """Whether a tf.function is being called, and not one of its concrete functions, which cannot be traced again."""
+    while frame and not (frame.f_code.co_name == "call" and frame.f_globals is globals()):
+        frame = frame.f_back
+    return frame is not None

@@ -20,7 +20,8 @@ from tensorflow.python.data.util import structure
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.core import _FallbackException as FallbackError
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-from tensorflow.python.framework import op_callbacks, op_def_registry
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+from tensorflow.python.framework import constant_op, op_callbacks, op_def_registry
 from tensorflow.python.framework.ops import _EagerTensorBase as EagerTensor
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.util import tf_decorator, tf_inspect, tf_stack
@@ -30,9 +31,11 @@ __all__ = [
     "ConcreteFunction",
     "EagerTensor",
     "FallbackError",
+    "Function",
     "Optional",
     "OwnedIterator",
     "ResourceVariable",
+    "constant_op",
     "context",
     "execute",
     "op_callbacks",
@@ -109,7 +112,7 @@ def components_of(variable: Any) -> Sequence[Any]:
 
     The first replica's variable identifies the whole group.
     """
-    value = variable if isinstance(variable, tf.Variable) else variable._value
+    value = variable if isinstance(variable, tf.Variable) else getattr(variable, "_value", None)
     return getattr(value, "_values", [value])
 
 

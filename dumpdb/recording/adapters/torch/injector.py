@@ -22,6 +22,7 @@ from dumpdb.recording.adapters.torch.op_context import stack_of
 from dumpdb.recording.adapters.torch.saved_step.datasets import LoaderDataset
 from dumpdb.recording.adapters.torch.saved_step.loading import StateLoader, follow_schedule
 from dumpdb.recording.adapters.torch.saved_step.random_state import set_state
+from dumpdb.recording.adapters.torch.saved_step.selections import SelectionSupplier
 from dumpdb.recording.adapters.torch.saved_step.single_rank import run_alone
 from dumpdb.recording.adapters.torch.segments.function_kinds import FunctionInfo, FunctionKind
 from dumpdb.recording.adapters.torch.segments.loaded_batch import LoadedBatch
@@ -33,10 +34,9 @@ from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 from dumpdb.recording.hooks.patching import Patches, hide_frame
 from dumpdb.recording.saved_step.batches import Delivery
 from dumpdb.recording.saved_step.injection import Injection
-from dumpdb.recording.step_contents import LazyArray, SavedBatch, set_python_random_state
+from dumpdb.recording.step_contents import SavedBatch, set_python_random_state
 
 _ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
-_ROWS_NOT_TAKEN = "Today's step did not take the saved rows from a tensor of the recorded size."
 
 
 class Injector:
@@ -54,9 +54,7 @@ class Injector:
         self._optimizers: WeakIdDict[tuple[int | None, list[dict[str, Any]]]] = WeakIdDict()
         self._scalers: WeakIdDict[bool] = WeakIdDict()
         self._consumer = ""  # The name of the op or the module that is about to run.
-        self._selections = [
-            selection for step in injection.saved["steps"] for selection in step["inputs"]["details"]["selections"]
-        ]
+        self._selections = SelectionSupplier(injection)
 
     def attach(self) -> None:
         """Installs the hooks, and seeds the program's set-up as the job's was."""
@@ -73,11 +71,13 @@ class Injector:
         adapter.hooks.patches.wrap(torch.amp.GradScaler, "scale", before=self._before_scaling)
         for iterator in _ITERATORS:
             patches.replace(iterator, "_next_data", self._with_saved_batches(iterator._next_data))
-        if self._selections:
+        if self._selections.has_selections:
             hooks = type(adapter.hooks)
             patches.replace(hooks, "__torch_function__", self._with_saved_rows(hooks.__torch_function__))
         if any(step["inputs"]["details"]["has_unsaved_rows"] and step["position"]["step"] for step in saved["steps"]):
             self._injection.findings.add_obstacle("The step's rows of a tensor from the set-up could not be saved.")
+        earlier = saved["state"]["details"]["earlier_optimizers"]
+        self._injection.is_model_due = lambda: adapter.steps.starts.made_optimizers >= earlier
         self._injection.on_protection = self._forbid_saving
 
     def _forbid_saving(self) -> None:
@@ -197,6 +197,8 @@ class Injector:
             except BaseException as error:
                 hide_frame(error)
                 raise
+            if not self._injection.is_model_due():
+                return own
             if not self._pass_numbers.get(iterator) or not iterator._num_yielded:
                 self._pass_numbers.put(iterator, object())
             with torch._C.DisableTorchFunction():
@@ -238,10 +240,13 @@ class Injector:
             return
 
         def table() -> NDArray[Any] | None:
-            if origin:
-                origin.find_table(lambda table: name_in_program(table, sys._getframe()))
-            whole = origin.table.tensor() if origin and origin.table else None
-            return None if whole is None else array_of(whole)
+            """Returns the nearest tensor that has the table's rows in the form in which the step takes them."""
+            if not origin:
+                return None
+            origin.find_table(lambda table: name_in_program(table, sys._getframe()))
+            rows = origin.table.shape[:1] if origin.table else None
+            fitting = (ancestor.tensor() for ancestor in origin.ancestors() if ancestor.shape[:1] == rows)
+            return next((array_of(whole) for whole in fitting if whole is not None), None)
 
         frame = sys._getframe()
         name = name_in_program(tensor, frame)
@@ -251,30 +256,12 @@ class Injector:
             self._adapter.state.history.origins.drop(tensor)
 
     def _with_saved_rows(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps the recorder's function mode, so that `X[rows]` takes the saved rows where the set-up has made X."""
+        """Wraps the recorder's function mode, so that `X[rows]` takes the saved rows."""
 
         @private_api.never_compiled
         def torch_function(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if self._selections and getattr(function, "__name__", "") == "__getitem__":
-                selection = self._selections[0]
-                is_here = self._injection.sources.is_at(selection["location"], stack_of(sys._getframe()))
-                if is_here and args[0].shape == torch.Size(selection["shape"]):
-                    args = args[0], _index_of(self._selections.pop(0)["index"], args[1])
-                    if not self._selections:
-                        self._injection.findings.matched.append("the saved rows")
-                        self._injection.findings.obstacles.remove(_ROWS_NOT_TAKEN)
+            if getattr(function, "__name__", "") == "__getitem__":
+                args = args[0], self._selections.index_for(args[0], args[1], stack_of(sys._getframe()))
             return original(mode, function, types, args, kwargs)
 
-        self._injection.findings.add_obstacle(_ROWS_NOT_TAKEN)
         return torch_function
-
-
-def _index_of(saved: Any, today: Any) -> Any:
-    if isinstance(saved, LazyArray):
-        return tensor_of(saved.load())
-    if isinstance(saved, dict) and "slice" in saved:
-        return slice(*saved["slice"])
-    if isinstance(saved, dict):
-        parts = today if isinstance(today, tuple) else (today,)
-        return tuple(map(_index_of, saved["parts"], parts))
-    return today if saved is None else saved

@@ -236,12 +236,16 @@ class StepTracker:
 
     # Calls of functions
 
+    def before_call(self, trains: bool) -> None:
+        """Ends the open segment if a call begins a new step. `trains` says whether the function computes gradients."""
+        if self._call_begins_new_step(trains):
+            self.close()
+
     def begin_call(
         self, function: WatchedFunction, inputs: Sequence[Tensor], initialized: Sequence[Tensor]
     ) -> list[int]:
         """Prepares for a call, and returns the ids of `initialized`: its inputs, less variables with no value yet."""
-        if self._call_begins_new_step(function):
-            self.close()
+        self.before_call(function.trains)
         self.has_begun |= function.trains or self.batch is not None
         if not function.saved_paths:  # Any other function must first take its batch, or draw its random numbers.
             self._measure_call_activations(function, initialized)
@@ -327,12 +331,12 @@ class StepTracker:
         follows_validation = bool(self._builder.results) and not progress.has_tape
         return follows_validation or self._has_many_entries() or self._rejected_loss() is not None
 
-    def _call_begins_new_step(self, function: WatchedFunction) -> bool:
+    def _call_begins_new_step(self, trains: bool) -> bool:
         """Whether the open segment must end before a call."""
         progress = self._progress
         if progress.has_raised:
             return True
-        return function.trains and not progress.has_tape and (progress.has_gradients or not self.has_begun)
+        return trains and not progress.has_tape and (progress.has_gradients or not self.has_begun)
 
     def _is_whole_step(self, function: WatchedFunction) -> bool:
         """Whether a call computes gradients and applies them all, and the segment has nothing else to measure."""

@@ -1,6 +1,7 @@
 """Reads rows of the arrays that today's `fit` was given, and batches of today's tf.data datasets."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from dumpdb.recording.adapters.tensorflow import private_api
 from dumpdb.recording.adapters.tensorflow.capture.iterators import DatasetPass, tensors_of
 from dumpdb.recording.saved_step import rows
 from dumpdb.recording.step_contents import SavedBatch, loaded
+
+_MOST_KEPT_BATCHES = 16  # A filter moves rows to earlier batches.
 
 
 class IteratorDataset:
@@ -28,6 +31,7 @@ class IteratorDataset:
         self._pass = dataset_pass
         self._own = own
         self._arrays = arrays
+        self._passed: deque[Any] = deque([own], maxlen=_MOST_KEPT_BATCHES)
         self._sources = arrays.sources_of(self.parts_of(own)) if arrays else []
 
     def fetch(self, saved: SavedBatch, keys: Sequence[int] | None) -> Any:
@@ -40,6 +44,10 @@ class IteratorDataset:
         ]
         owns = self.parts_of(self._own)
         return self.filled(self._own, [part.reshape(-1, *own.shape[1:]) for part, own in zip(parts, owns, strict=True)])
+
+    def rows_up_to_fetched(self) -> Sequence[rows.Parts]:
+        batches = map(self.parts_of, self._passed)
+        return [rows.row_of(parts, position) for parts in batches for position in range(len(parts[0]))]
 
     def parts_of(self, batch: Any) -> rows.Parts:
         return [part for part in map(private_api.elements_of, tensors_of(batch)) if part is not None]
@@ -67,10 +75,11 @@ class IteratorDataset:
         for _ in range(pass_number - self._pass.number):
             iterator = iter(self._pass.dataset() or ())
             batch, position = next(iterator), 0
+            self._passed = deque([batch], maxlen=_MOST_KEPT_BATCHES)
             if time.monotonic() > deadline:
                 return None
         for _ in range(number - position):
-            batch = next(iterator)
+            self._passed.append(batch := next(iterator))
             if time.monotonic() > deadline:
                 return None
         return batch if position <= number else None

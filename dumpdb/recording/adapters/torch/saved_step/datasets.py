@@ -28,6 +28,9 @@ class LoaderDataset:
             set_state(saved["random"])
         return fetch_batch(iterator._dataset, iterator._collate_fn, iterator._auto_collation, keys)
 
+    def rows_up_to_fetched(self) -> Sequence[Parts]:
+        return ()
+
     def parts_of(self, batch: Any) -> Parts:
         return [array.load() for array in arrays_in(batch_content.content_of(batch, array_of))]
 

@@ -21,6 +21,7 @@ from dumpdb.recording.adapters.torch.model.sharding import local_part
 from dumpdb.recording.adapters.torch.model.variables import VariableRole
 from dumpdb.recording.adapters.torch.process_group import has_peers
 from dumpdb.recording.adapters.torch.saved_step.random_state import plain_state
+from dumpdb.recording.adapters.torch.saved_step.selections import saved_selections, source_of
 from dumpdb.recording.adapters.torch.segments.entries import CallEntry, Marker, TensorSlot
 from dumpdb.recording.adapters.torch.segments.exec_context import RngState
 from dumpdb.recording.adapters.torch.segments.loaded_batch import LoadedBatch
@@ -77,7 +78,8 @@ class TorchStepSource:
         given = {slot: tensor for segment in segments for slot, tensor in segment.given.items()}
         skipped = {slot for segment in segments for slot in segment.made}
         calls = self._calls_of(segments)
-        skipped.update(slot for call in self._selections_in(calls) for slot in call.inputs)
+        set_up = self._state.history.set_up.segment.made
+        skipped.update(slot for call in calls if source_of(call) in set_up for slot in call.inputs)
         kept = _batches_of(segments)
         feeds = []
         for call in calls:
@@ -105,11 +107,9 @@ class TorchStepSource:
             if (rng := call.exec_context.rng_state) and len(draws.setdefault(call.name, [])) < _MOST_DRAWS:
                 draws[call.name].append(plain_state(rng))
         given = {slot: tensor for segment in segments for slot, tensor in segment.given.items()}
-        selections = self._selections_in(calls)
-        set_up = self._state.history.set_up.segment.made
-        used_from_set_up = {slot for call in calls if call not in selections for slot in call.inputs} & set_up
-        builder = self._state.history.set_up
-        shapes = {builder.slot_of(tensor): tuple(tensor.shape) for tensor in builder.computed_tensors()}
+        set_up = self._state.history.set_up
+        from_set_up = {slot for call in calls if not source_of(call) for slot in call.inputs} & set_up.segment.made
+        wait_for_copies()
         start: StepStart = segments[-1].start
         return StepInputs(
             location=calls[0].stack if calls else (),
@@ -119,15 +119,9 @@ class TorchStepSource:
             details={
                 "groups": [_plain(start.groups.get(tracked.number, [])) for tracked in self._optimizers()],
                 "random": plain_state(start.rng),
-                "selections": [
-                    {
-                        "location": call.stack,
-                        "shape": shapes.get(call.args[0], ()),
-                        "index": _plain_index(call.args[1], given),
-                    }
-                    for call in selections
-                ],
-                "has_unsaved_rows": any(slot.produced_by and slot.produced_by[2] for slot in used_from_set_up),
+                "selections": saved_selections(calls, given, set_up),
+                # Such as one part of `X.split(32)`.
+                "has_unsaved_rows": any(slot.produced_by and slot.produced_by[2] for slot in from_set_up),
                 "epoch_random": next((_epoch_random(batch) for batch in _batches_of(segments)), None),
             },
         )
@@ -163,6 +157,9 @@ class TorchStepSource:
             variables=variables,
             details={
                 "optimizers": optimizer_states,
+                "earlier_optimizers": self._starts.optimizers_to_wait_for(
+                    tensor for tensor, variable in self._state.variables.items() if variable.key in segment.trained
+                ),
                 "scalers": [{"scale": float(scale), "_growth_tracker": int(count)} for scale, count in start.scalers],
             },
             objects=[*objects, *["scaler"] * bool(start.scalers)],
@@ -180,15 +177,6 @@ class TorchStepSource:
         roots = [call for call in calls if call.module_states or call.has_raised]
         needed, _ = needed_by(calls, [*ends, *(slot for call in roots for slot in call.inputs)])
         return calls[min(map(calls.index, [*needed[:1], *roots[:1]]), default=0) :]
-
-    def _selections_in(self, calls: Sequence[CallEntry]) -> list[CallEntry]:
-        """Returns the calls that take rows from a tensor which the program's set-up made bad, as in `X[rows]`."""
-        set_up = self._state.history.set_up.segment.made
-        return [
-            call
-            for call in calls
-            if call.name == "__getitem__" and isinstance(call.args[0], TensorSlot) and call.args[0] in set_up
-        ]
 
     def _named_tensors(self) -> tuple[dict[str, Tensor], list[str]]:
         """Returns each tensor of the state under a stable name, and the program's names for what holds them."""
@@ -324,18 +312,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(part) for part in value]
     return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-
-
-def _plain_index(index: Any, given: dict[TensorSlot, Tensor]) -> Any:
-    """Returns what stands between the brackets of `X[...]`. None stands for a part that today's program must give."""
-    if isinstance(index, tuple):
-        return {"parts": [_plain_index(part, given) for part in index]}
-    if isinstance(index, slice):
-        bounds = [index.start, index.stop, index.step]
-        return {"slice": bounds} if is_plain_value(bounds) else None
-    if isinstance(index, TensorSlot):
-        return _lazy(given[index]) if index in given else None
-    return index if isinstance(index, np.ndarray) or is_plain_value(index) else None
 
 
 def _rows_of(slot: TensorSlot) -> Rows | None:

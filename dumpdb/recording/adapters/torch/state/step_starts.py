@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,17 +54,25 @@ class StepStarts:
         self.schedulers: list[Tracked] = []
         self._scalers: WeakIdDict[bool] = WeakIdDict()
         self._known: WeakIdDict[Tracked] = WeakIdDict()
+        self.made_optimizers = 0
+        self._made_before_training: int | None = None
+        self._made_before: WeakIdDict[int] = WeakIdDict()  # By an optimizer's first parameter, at its first update.
         self._count = 0
         self._has_searched = False
 
     def attach(self, patches: Patches) -> None:
         """Hooks the making of optimizers and schedulers."""
-        patches.wrap(Optimizer, "__init__", after=lambda _, made, *__, **___: self._track(made, self.optimizers))
+        patches.wrap(Optimizer, "__init__", after=self._on_new_optimizer)
         for kind in _SCHEDULER_TYPES:
             patches.wrap(kind, "__init__", after=lambda _, made, *__, **___: self._track(made, self.schedulers))
 
     def note_optimizer(self, optimizer: Optimizer, start: StepStart) -> None:
-        """Tracks an optimizer that was made before the recorder began, and searches once for such schedulers."""
+        """Notes an update. If its optimizer was made before the recorder began, searches once for schedulers too."""
+        if self._made_before_training is None:
+            self._made_before_training = self.made_optimizers
+        for tensor in optimizer.param_groups[0]["params"][:1]:
+            if self._made_before.get(tensor) is None:
+                self._made_before.put(tensor, self.made_optimizers)
         if self._known.get(optimizer):
             return
         self._track(optimizer, self.optimizers)
@@ -72,6 +81,15 @@ class StepStarts:
             for found in [found for found in gc.get_objects() if issubclass(type(found), _SCHEDULER_TYPES)]:
                 self._track(found, self.schedulers)
         self._note_settings(start)
+
+    def optimizers_to_wait_for(self, tensors: Iterable[Tensor]) -> int:
+        """Returns how many optimizers the program had made when it began to train a model, or 0 for its first model."""
+        counts = [count for tensor in tensors if (count := self._made_before.get(tensor)) is not None]
+        return min(counts) if counts and min(counts) != self._made_before_training else 0
+
+    def _on_new_optimizer(self, _: None, optimizer: Optimizer, *__: Any, **___: Any) -> None:
+        self.made_optimizers += 1
+        self._track(optimizer, self.optimizers)
 
     def note_scaler(self, scaler: torch.amp.GradScaler) -> None:
         if not self._scalers.get(scaler):
