@@ -65,6 +65,9 @@ test-blind: $(TENSORFLOW_INSTALLED) $(TORCH_INSTALLED) $(LIBRARIES_INSTALLED)
 	OMP_NUM_THREADS=1 $(TENSORFLOW_VENV)/bin/python -m benchmarks.blind.score_fixes tensorflow
 	$(TENSORFLOW_VENV)/bin/python -m benchmarks.blind.score_recorder
 	OMP_NUM_THREADS=1 $(TORCH_VENV)/bin/python -m benchmarks.blind.score_recorder benchmarks/blind/torch_programs
+	$(TENSORFLOW_VENV)/bin/python -m benchmarks.blind.score_replays tensorflow
+	$(TORCH_VENV)/bin/python -m benchmarks.blind.score_replays torch
+	$(LIBRARIES_VENV)/bin/python -m benchmarks.blind.score_replays libraries
 	$(TENSORFLOW_VENV)/bin/python -m benchmarks.blind.score_observing tensorflow
 	$(TORCH_VENV)/bin/python -m benchmarks.blind.score_observing torch
 	$(TORCH_VENV)/bin/python -m benchmarks.blind.score_large

@@ -21,6 +21,14 @@ from typing import NamedTuple
 
 HERE = Path(__file__).parent
 FOLDERS = {"tensorflow": ("programs", "fix_programs"), "torch": ("torch_programs",), "libraries": ("fix_programs",)}
+# The programs on which a replay cannot tell, with its two statuses. They count as misses, and do not fail the script.
+KNOWN_MISSES = {
+    "assay_results_from_csv": (1, 2),  # The bad value is in NumPy slices, which have no indices.
+    "monocular_depth": (1, 2),  # It is in batches that a generator makes with NumPy.
+    "reinforce_corridor": (1, 2),  # It is in the advantages, which NumPy computes.
+    "speech_enhancer": (1, 2),  # The fix gives every index other audio.
+    "validation_r2_metric": (2, 2),  # The incident is in a validation.
+}
 
 
 class Case(NamedTuple):
@@ -67,14 +75,16 @@ def main() -> None:
     options = parser.parse_intermixed_args()
     cases = [case for case in cases_for(options.environment) if case.path.stem in (options.names or [case.path.stem])]
     counts: Counter[bool] = Counter()
+    is_as_expected = True
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         results = pool.map(partial(statuses_of, scratch=options.keep or Path(scratch)), cases)
         for case, statuses in zip(cases, results, strict=True):
             counts[statuses == (1, 0)] += 1
+            is_as_expected &= statuses in ((1, 0), KNOWN_MISSES.get(case.path.stem))
             if statuses != (1, 0):
                 print(f"{case.path.stem}: {statuses[0]} as it is, {statuses[1]} once fixed", flush=True)
     print(f"Right on {counts[True]} of {len(cases)}.")
-    sys.exit(bool(counts[False]))
+    sys.exit(not is_as_expected)
 
 
 if __name__ == "__main__":

@@ -60,14 +60,15 @@ def replay(
     earlier = _earlier_findings(requested, original.path)
     journal, _ = begin_recording(requested, now(), program.arguments)
     directory = journal.path.parent
+    Findings(original.path.name).write(directory / REPLAY_FILE)  # Marks it as a replay, however it ends.
     register(str(directory), database)
     on_start(program.shown)
     status = run_program(program, saved, original.path, journal, database, requested, environment or os.environ)
 
-    findings = Findings.read(directory / REPLAY_FILE)
-    if findings and program.is_changed:
+    findings = Findings.read(directory / REPLAY_FILE) or Findings(original.path.name)
+    if program.is_changed:
         findings.add_change("the command line")
-        findings.write(directory / REPLAY_FILE)
+    findings.write(directory / REPLAY_FILE)
     with unwarned():
         db = retry_while_busy(database, lambda: api.ingest(directory, database=database))
         return judge(db, original, saved, findings, earlier, status)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dumpdb.analysis.why.explanation import Explanation
 from dumpdb.database import Database
-from dumpdb.recording.saved_step.findings import Findings
+from dumpdb.recording.saved_step.findings import Findings, listed
 from dumpdb.recording.step_contents import SavedStep
 from dumpdb.text import printable
 
@@ -32,6 +32,13 @@ _FORWARD_OPS = """
     SELECT op_type, dtype, if(op_type IN ('constant', 'Const') AND element_count = 1, max, NULL) FROM data
     WHERE dump = $dump AND run = $run AND phase = 'forward' AND op_type NOT IN ('input', 'read', 'variable')
 """
+# The variables that have a gradient in a step. The last parameter leaves out those whose gradient is 0.
+_TRAINED = """
+    SELECT subject FROM vitals
+    WHERE dump = ? AND worker IS NOT DISTINCT FROM ? AND step = ?
+        AND measure = 'gradient_norm' AND NOT (? AND value = 0)
+"""
+_UNCONFIRMED = "No replay of this step has failed yet. To be sure that the change is what mends it, replay without it."
 _NO_DATASET = (
     "The step ran on the saved data, since today's dataset cannot give the same rows again. "
     "The saved batch cannot show a fix in the dataset."
@@ -83,7 +90,7 @@ def judge(
     db: Database,
     original: Original,
     saved: SavedStep,
-    findings: Findings | None,
+    findings: Findings,
     earlier: Sequence[Findings],
     exit_status: int,
 ) -> Replay:
@@ -91,9 +98,8 @@ def judge(
     dump = db.ingested[0].dump
     position = saved["steps"][-1]["position"]
     step = f"step {max(position['step'] or 0, position['global_step'] or 0)}"
-    if not (findings and findings.has_run):
-        reasons = findings.obstacles if findings else []
-        return Replay(CANNOT_TELL, [f"Cannot tell: {_why_not_run(db, dump, step, exit_status)}", *reasons], dump, db)
+    if not findings.has_run:
+        return Replay(CANNOT_TELL, [f"Cannot tell: {_why_not_run(db, dump, step, exit_status)}"], dump, db)
     judge = _Judge(db, dump, original, saved, findings, step)
     status, lines = judge.failure() if findings.has_failed else judge.success(earlier)
     return Replay(status, [*lines, *judge.details(status)], dump, db, judge.totals, judge.healthy_totals)
@@ -130,6 +136,7 @@ class _Judge:
         ).fetchall()[0]
         ((self._run,),) = db.sql("SELECT max(run) FROM runs WHERE dump = ?", [dump]).fetchall()
         last_step, own_worker = db.sql("SELECT max(step), max(worker) FROM vitals WHERE dump = ?", [dump]).fetchall()[0]
+        self._worker, self._last_step = worker, (own_worker, last_step)
         failing = saved["steps"][-1]
         self.totals = None if findings.has_failed else self._totals(dump, own_worker, last_step, [])
         self.healthy_totals = self._totals(
@@ -161,7 +168,7 @@ class _Judge:
         findings = self._findings
         gaps = self._db.sql("SELECT message FROM problems WHERE dump = ? AND kind = 'not_watched'", [self._dump])
         opening = f"Cannot tell: {self._step} is clean, but"
-        if obstacles := [*findings.obstacles, *(message for (message,) in gaps.fetchall())]:
+        if obstacles := [*findings.obstacles, *self._untrained(), *(message for (message,) in gaps.fetchall())]:
             return CANNOT_TELL, [f"{opening} it is not the saved step in full.", *obstacles, *self._comparison()]
         if self._original.explanation.resume_advice:
             return CANNOT_TELL, [
@@ -174,7 +181,8 @@ class _Judge:
         unchanged = [other for other in earlier if not other.changes]
         if unchanged and not any(other.has_failed for other in earlier):
             return CANNOT_TELL, [f"{opening} it was clean on the unchanged code too.", *self._comparison()]
-        return CLEAN, [f"{self._step.capitalize()} is clean.", *self._comparison()]
+        unconfirmed = [] if any(other.has_failed for other in earlier) else [_UNCONFIRMED]
+        return CLEAN, [f"{self._step.capitalize()} is clean.", *self._comparison(), *unconfirmed]
 
     def details(self, status: int) -> list[str]:
         """Returns the lines on what was matched, what was not, and what to do next."""
@@ -222,6 +230,15 @@ class _Judge:
                     f"The {label.lower()} is {abs(value / before):.2g} times the healthy one. Check the fix."
                 )
         return [*lines, *remarks]
+
+    def _untrained(self) -> list[str]:
+        """Returns a sentence if today's step left out weights that the failing one trained, as before an unfreezing."""
+        step = self._saved["steps"][-1]["position"]["step"]
+        sides = (self._original.dump, self._worker, step, True), (self._dump, *self._last_step, False)
+        recorded, own = ({name for (name,) in self._db.sql(_TRAINED, list(side)).fetchall()} for side in sides)
+        if not own or len(recorded - own) <= len(own - recorded) + self._findings.unused_variables:
+            return []
+        return [f"Today's step does not train {listed(sorted(recorded - own))}, as the failing step did."]
 
     def _what_differs(self) -> str:
         """Returns the sentences on why the same code may not fail again."""

@@ -51,7 +51,7 @@ def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     assert (verdict["source_line"], verdict["phase"]) == (fault_line(Root), "forward")
     assert verdict["layer"].endswith("root")
     assert "sample 3" in outcome.said
-    assert "last good weights" in outcome.said
+    assert "last good state" in outcome.said
 
 
 @each_loop([loop for loop in LOOPS if "precision" not in loop.__name__], slice(2, None, 6))

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
+import dumpdb
 from dumpdb.recording import settings
 from dumpdb.recording.adapters.tensorflow import private_api
 from dumpdb.recording.adapters.tensorflow.adapter import TensorFlowAdapter
@@ -57,7 +58,7 @@ def fit(x, y, make=wide, optimizer="adam", **options):
 def loaded(said, make=wide):
     """Runs the line that the recorder printed."""
     model = make()
-    exec(re.search("The last good weights load with (.*)\\.\n", said)[1], {"model": model, "numpy": np})
+    exec(re.search("The last good state loads with (.*)\\.\n", said)[1], {"model": model, "dumpdb": dumpdb})
     return weights_of(model)
 
 
@@ -273,7 +274,7 @@ def test_a_fault_in_the_update_of_a_large_model_says_why_it_has_no_op(tmp_path):
 
     outcome = recorded(program, tmp_path, **TOO_SMALL)
     assert outcome.incidents == [(0, "weight", "spoiled")]
-    assert "too large for a snapshot" in outcome.said and "last good weights" in outcome.said
+    assert "too large for a snapshot" in outcome.said and "last good state" in outcome.said
 
 
 @pytest.mark.slow
@@ -281,7 +282,7 @@ def test_a_full_disk_costs_the_replay_and_not_the_job(monkeypatch, tmp_path):
     monkeypatch.setattr(spill, "_ROOM", 1e15)
     outcome = recorded(partial(fit, *spoiled(-1)), tmp_path, **TOO_SMALL)
     assert (outcome.error, outcome.incidents) == (None, [(5, "loss", "spoiled")])
-    assert "the disk had no room" in outcome.said and "last good weights" not in outcome.said
+    assert "the disk had no room" in outcome.said and "last good" not in outcome.said
 
 
 @pytest.mark.slow

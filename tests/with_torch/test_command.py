@@ -89,7 +89,7 @@ def test_keras_gets_its_own_names(python, tmp_path):
         line_with("FAULT", PROGRAMS / "keras_fit.py"),
         "net/hidden/kernel",
     )
-    assert "load_weights" in done.stderr
+    assert "dumpdb.restore(" in done.stderr
 
 
 def test_a_trainer_is_the_same_bit_for_bit(python, tmp_path):

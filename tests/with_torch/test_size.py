@@ -177,7 +177,7 @@ def test_frozen_weights_are_neither_copied_nor_saved(tmp_path):
     assert outcome.verdict["source_line"] == fault_line(Unit)
     assert outcome.rows("SELECT step FROM runs ORDER BY run") == [(4,), (5,)]  # So its snapshots were whole.
     assert list(torch.load(tmp_path / "last_good.pt")) == ["head.1.weight", "head.1.bias"]
-    assert "strict=False" in outcome.said
+    assert "The frozen weights are not saved" in outcome.said
 
 
 def test_the_norm_of_a_sampled_update_is_near_the_true_one(tmp_path):

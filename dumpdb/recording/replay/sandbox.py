@@ -10,6 +10,7 @@ import ctypes
 import io
 import mmap
 import os
+import shutil
 import stat
 import struct
 import sys
@@ -29,7 +30,8 @@ _REFUSED_EVENTS = frozenset(
     {"os.exec", "os.fork", "os.kill", "os.killpg", "os.posix_spawn", "os.system", "os.truncate", "subprocess.Popen"}
     | {"socket.connect", "socket.sendmsg", "socket.sendto", "sqlite3.connect"}
 )
-_MAP_FIXED = 0x10  # A flag of Linux's mmap.
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000  # Flags of Linux's mmap.
+_MOST_COPIED_BYTES = 256_000_000
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 # Landlock lets a process give up rights to files. Its system calls have these numbers on every processor.
@@ -75,7 +77,8 @@ def protect_files(directory: Path) -> None:
     writable = [directory, Path(scratch), Path("/dev")]
     _discard_file_changes(Patches(), writable, lambda: True)
     if sys.platform == "linux":
-        _detach_open_files(writable)
+        _detach_open_files(writable, scratch)
+        _detach_mapped_files(writable)
         _forbid_native_writes(writable)
 
 
@@ -107,21 +110,47 @@ def _discard_file_changes(patches: Patches, writable: Sequence[Path], applies: C
         patches.replace(os, name, skipped_outside(getattr(os, name)))
 
 
-def _detach_open_files(writable: Sequence[Path]) -> None:
-    """Points each file that is open only for writing, such as a log, at /dev/null. Stdout and stderr stay."""
+def _detach_open_files(writable: Sequence[Path], scratch: str) -> None:
+    """Cuts this process off from the files that it has open for writing, such as a log. Stdout and stderr stay.
+
+    One that may be read too is replaced by a copy in `scratch`, or opened read-only if it is large.
+    """
     import fcntl
 
     for descriptor in [int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2]:
         with suppress(OSError):  # The descriptor of the listing itself is closed by now.
-            status = os.fstat(descriptor)
-            is_written = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
-            is_output = any(os.path.samestat(status, os.fstat(standard)) for standard in (1, 2))
+            status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
             path = os.readlink(f"/proc/self/fd/{descriptor}")
-            is_protected = all(_is_outside(path, os.path.realpath(directory)) for directory in writable)
-            if stat.S_ISREG(status.st_mode) and is_written and is_protected and not is_output:
-                null = os.open(os.devnull, os.O_WRONLY)
-                os.dup2(null, descriptor)
-                os.close(null)
+            is_output = any(os.path.samestat(status, os.fstat(standard)) for standard in (1, 2))
+            is_kept_file = stat.S_ISREG(status.st_mode) and status.st_nlink and _is_protected(path, writable)
+            if is_output or not is_kept_file or flags & os.O_ACCMODE == os.O_RDONLY:
+                continue
+            if flags & os.O_ACCMODE == os.O_WRONLY:
+                own = os.open(os.devnull, os.O_WRONLY)
+            elif status.st_size <= _MOST_COPIED_BYTES:
+                own = os.open(shutil.copyfile(path, f"{scratch}/file-{descriptor}"), flags & (os.O_RDWR | os.O_APPEND))
+            else:
+                own = os.open(path, os.O_RDONLY)
+            os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(own, descriptor)
+            os.close(own)
+
+
+def _detach_mapped_files(writable: Sequence[Path]) -> None:
+    """Maps each file that is mapped for writing again, copy-on-write, so that a write no longer reaches it."""
+    libc = ctypes.CDLL(None)
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, permissions, offset, *_, path = line.split(maxsplit=5)
+        if permissions == b"rw-s" and os.path.isfile(path) and _is_protected(path, writable):
+            start, end = (int(address, 16) for address in span.split(b"-"))
+            region = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+            rights, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
+            with open(path, "rb") as file:
+                libc.mmap(*region, rights, flags, file.fileno(), ctypes.c_long(int(offset, 16)))
+
+
+def _is_protected(real_path: str | bytes, writable: Sequence[Path]) -> bool:
+    return all(_is_outside(real_path, os.path.realpath(directory)) for directory in writable)
 
 
 class _MutedStream:

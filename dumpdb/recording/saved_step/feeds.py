@@ -103,6 +103,10 @@ class FeedSupplier:
             feed, saved = offer.feed, offer.values
             if offer.is_taken or saved.ndim != today.ndim or _kind_of(saved) != _kind_of(today):
                 continue
+            is_other_integer = _kind_of(today) == "i" and today.size < FEWEST_COMPARED and saved.dtype != today.dtype
+            # An argument of a tf.function has no stack. A fix may have made it an operand, or the reverse.
+            if is_other_integer or (bool(feed["location"]) != bool(stack) and saved.shape != today.shape):
+                continue
             is_at_line = self._sources.is_at(feed["location"], stack) or not (feed["location"] or stack)
             has_consumer, has_name = feed["consumer"] == consumer, bool(name) and feed["name"] == name
             has_shape = saved.shape[1:] == today.shape[1:]

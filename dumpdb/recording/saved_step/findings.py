@@ -20,6 +20,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)  # Sentences on what was not matched.
     obstacles: list[str] = field(default_factory=list)  # Sentences on why a clean step would prove nothing.
     bypasses_dataset: bool = False  # Whether saved data was used that today's dataset could not be compared with.
+    unused_variables: int = 0  # How many of the saved ones today's program lacks.
     device: str | None = None
 
     def add_change(self, phrase: str) -> None:

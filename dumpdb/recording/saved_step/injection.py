@@ -99,7 +99,7 @@ class Injection:
             # Today's program makes that step's data itself, and so shows a fix in the code that makes it.
             self.feeds = FeedSupplier((), self.sources, self.findings)
             self.findings.add_note("The step ran on the first data that today's program makes.")
-        self._protect_files()
+        self.protect_files()
         self._end_at_errors(sys._getframe())
 
     def on_state_replaced(self) -> None:
@@ -155,12 +155,12 @@ class Injection:
 
     def _wait(self) -> None:
         """Lets a step pass that is not a saved one, such as a step of an earlier phase."""
-        self._protect_files()
         self._deadline = min(self._deadline, time.monotonic() + PATIENCE_SECONDS)
         if time.monotonic() > self._deadline:
             self._host.end_replay(None)
 
-    def _protect_files(self) -> None:
+    def protect_files(self) -> None:
+        """Stops the program from writing files. It is due at the first gradient, also of an earlier model."""
         if not self._is_protected:
             self._is_protected = True
             self.on_protection()

@@ -38,6 +38,14 @@ class _EditedFile:
             return [range(loop.lineno, (loop.end_lineno or loop.lineno) + 1) for loop in loops]
         return []
 
+    @property
+    def has_other_code(self) -> bool:
+        """Whether the file has changed in more than its comments and its layout."""
+        with suppress(SyntaxError, ValueError):
+            if self.text != self.recorded_text:
+                return ast.dump(ast.parse(self.text)) != ast.dump(ast.parse(self.recorded_text))
+        return self.text != self.recorded_text
+
     def lines_for(self, recorded_line: int) -> range:
         """Returns today's lines for a recorded line: the same line, or the lines that have replaced or follow it."""
         for kind, start, end, new_start, new_end in self._edits:
@@ -66,10 +74,10 @@ class SourceMap:
         self._is_users: dict[str, bool] = {}
 
     def changed_files(self) -> list[str]:
-        """Returns the names of the user's modules whose text differs from the recorded one."""
+        """Returns the names of the user's modules whose code differs from the recorded one."""
         imported = {*user_files(), main_path()}
         files = [self._file(path) for path in self._program["sources"]]
-        changed = (file for file in files if file.text != file.recorded_text and file.path in imported)
+        changed = (file for file in files if file.path in imported and file.has_other_code)
         return [os.path.basename(file.path) for file in changed]
 
     def can_find(self, recorded: Sequence[Frame]) -> bool:

@@ -46,7 +46,8 @@ def surviving_keys(
 ) -> list[int] | None:
     """Returns today's indices of a batch's rows, in a dataset from which `removed` rows have been filtered out.
 
-    A row that is gone is left out. Returns None if no row is found, or if the search takes too long. `row_at` returns
+    A row that is gone is left out. Returns None if most are not found, as after a reordering, or after SEARCH_SECONDS.
+    `row_at` returns
     the parts of a batch of one row.
     """
     deadline = time.monotonic() + SEARCH_SECONDS
@@ -61,7 +62,7 @@ def surviving_keys(
             if _is_same_row(row, row_at(candidate)):
                 found[position], shift = candidate, keys[position] - candidate
                 break
-    return [found[position] for position in sorted(found)] or None
+    return [found[position] for position in sorted(found)] if 2 * len(found) >= len(keys) else None
 
 
 def unfiltered_rows(saved: Parts, today: Sequence[Parts]) -> list[int] | None:

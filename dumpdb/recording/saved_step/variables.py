@@ -27,6 +27,7 @@ class VariableLoader:
         self._keeps_initial_state = keeps_initial_state
         self._unused = dict(state["variables"])
         self._renamed: list[str] = []
+        self._rates: list[str] = []
         self._new: list[str] = []
         self._edited: list[str] = []  # Constants that differ today.
 
@@ -53,23 +54,30 @@ class VariableLoader:
                 if np.array(rate, values.dtype) != values:
                     self._edited.append(name)
                 return np.array(rate, values.dtype)
+            self.note_rate(saved["first"], float(values), rate)
         elif self.is_replay and (saved["is_constant"] or self._keeps_initial_state):
             if saved["is_constant"] and not rows.are_identical([values], [today()]):
                 self._edited.append(name)
             return None
         return values
 
+    def note_rate(self, first: float, saved: float, today: float) -> None:
+        """Notes that a learning rate which training had changed takes the place of one that the user may have set."""
+        if today not in (first, saved):
+            self._rates.append(f"The learning rate is now the saved {saved:.3g}, and no longer {today:.3g}.")
+
     def sentences(self) -> list[str]:
-        """Returns a sentence for each kind of variable that was not matched by its name."""
+        """Returns a sentence for each kind of variable that was not matched by its name, and one on a replaced rate."""
         kinds = [
             (self._renamed, "Matched by shape and order, not by name: {}."),
             (self._new, "Not in the saved step, and left as the program made them: {}."),
             (list(self._unused), "Saved, but not loaded into anything: {}."),
         ]
-        return [sentence.format(listed(names)) for names, sentence in kinds if names]
+        return [sentence.format(listed(names)) for names, sentence in kinds if names] + self._rates[:1]
 
     def add_to(self, findings: Findings) -> None:
         """Enters the matches in a replay's findings. A step on mostly other weights is not the saved step."""
+        findings.unused_variables = len(self._unused)
         if self._edited:
             findings.add_change(listed(self._edited))
         if self._keeps_initial_state:

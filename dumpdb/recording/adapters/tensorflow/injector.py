@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from dumpdb.recording.adapters.tensorflow import private_api
 from dumpdb.recording.adapters.tensorflow.adapter import TensorFlowAdapter
 from dumpdb.recording.adapters.tensorflow.capture.iterators import tensors_of
-from dumpdb.recording.adapters.tensorflow.detection import is_variable
+from dumpdb.recording.adapters.tensorflow.detection import is_variable, on_training
 from dumpdb.recording.adapters.tensorflow.functions.instrumentation import FunctionInstrumenter
 from dumpdb.recording.adapters.tensorflow.graph import graph_queries
 from dumpdb.recording.adapters.tensorflow.graph.graph_annotations import annotations_of
@@ -94,6 +94,7 @@ class Injector:
         if any(step["inputs"]["details"]["has_unsaved_data"] for step in saved["steps"]):
             self._injection.findings.add_obstacle(_UNSAVED_DATA)
         self._injection.on_protection = self._forbid_saving
+        on_training(patches, self._injection.protect_files)
 
     def _forbid_saving(self) -> None:
         """Switches off the functions that write checkpoints without Python's `open`."""

@@ -17,6 +17,7 @@ from torch.utils.data import dataloader
 from dumpdb.recording.adapters.torch import private_api
 from dumpdb.recording.adapters.torch.adapter import TorchAdapter
 from dumpdb.recording.adapters.torch.capture.calls import CallKind
+from dumpdb.recording.adapters.torch.detection import on_training
 from dumpdb.recording.adapters.torch.model.model_names import name_in_program
 from dumpdb.recording.adapters.torch.op_context import stack_of
 from dumpdb.recording.adapters.torch.saved_step.datasets import LoaderDataset
@@ -79,6 +80,7 @@ class Injector:
         earlier = saved["state"]["details"]["earlier_optimizers"]
         self._injection.is_model_due = lambda: adapter.steps.starts.made_optimizers >= earlier
         self._injection.on_protection = self._forbid_saving
+        on_training(patches, self._injection.protect_files)
 
     def _forbid_saving(self) -> None:
         """Switches off the functions that write checkpoints without Python's `open`."""

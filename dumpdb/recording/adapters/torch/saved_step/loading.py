@@ -35,6 +35,7 @@ class StateLoader:
         self._variables = variables
         self._details = variables.state["details"]
         self._names: WeakIdDict[str] = WeakIdDict()  # The saved name of each tensor, or "" if it has none.
+        self._loaded: set[int] = set()  # The ids of the saved optimizers and schedulers.
         self._scalers = list(self._details["scalers"])
 
     def has_seen(self, tensor: Tensor) -> bool:
@@ -86,6 +87,7 @@ class StateLoader:
     def load_optimizer(self, optimizer: Optimizer, position: int) -> None:
         """Replaces an optimizer's state, such as Adam's moments. Its hyperparameters stay."""
         saved = self._details["optimizers"][position]
+        self._loaded.add(id(saved))
         kinds = {saved["type"], type(optimizer).__name__}
         optimizer.state.clear()
         if len(kinds) > 1:
@@ -125,8 +127,8 @@ class StateLoader:
                     value = groups[index][key] * ratio
                 elif key == "lr" and self._variables.is_replay and today is not None:
                     value = merged_rate(first[key], groups[index][key], today)
-                elif key == "lr" and saved["schedulers"]:
-                    value = groups[index][key]
+                elif key == "lr" and value != today:
+                    self._variables.note_rate(first[key], value, today)
                 if not are_equal(value, groups[index][key]) and key != "initial_lr":
                     self.changed.append(f"`{key}`")
                 if isinstance(group[key], Tensor):
@@ -142,7 +144,8 @@ class StateLoader:
             if not saved:
                 self.notes.append(f"No state of a {type(scheduler).__name__} is saved.")
                 continue
-            waiting.remove(saved)
+            waiting = [other for other in waiting if other is not saved]
+            self._loaded.add(id(saved))
             for name, today in attributes_of(scheduler).items():
                 if name in saved["state"]:
                     value = saved["state"][name]
@@ -152,6 +155,12 @@ class StateLoader:
                         value if name in _SCHEDULER_STATE else merged(saved["first"].get(name), value, today),
                     )
             scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
+
+    def left_over(self) -> list[str]:
+        """Returns the classes of the saved optimizers, schedulers and loss scalers that have not been loaded."""
+        optimizers = self._details["optimizers"]
+        saved = [*optimizers, *(scheduler for optimizer in optimizers for scheduler in optimizer["schedulers"])]
+        return [part["type"] for part in saved if id(part) not in self._loaded] + ["GradScaler"] * len(self._scalers)
 
     def load_scaler(self, scaler: torch.amp.GradScaler) -> None:
         """Loads a loss scaler's scale, and its count of steps since that last changed."""

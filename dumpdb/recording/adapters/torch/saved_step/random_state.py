@@ -11,8 +11,13 @@ from dumpdb.recording.step_contents import loaded, set_python_random_state
 
 def plain_state(state: RngState) -> dict[str, Any]:
     """Returns a state as a saved step holds it. Each accelerator's generator has its device, seed and offset."""
+    names = {
+        id(generator): f"{kind}:{index}"
+        for kind in ("cuda", "xpu")
+        for index, generator in enumerate(getattr(torch, kind).default_generators)
+    }
     calls = [restorer.args for restorer in state.device_restorers if isinstance(restorer, partial)]
-    devices = [(str(call[0].device), *call[1:]) for call in calls if len(call) == 3]
+    devices = [(names[id(generator)], *numbers) for generator, *numbers in calls if id(generator) in names]
     return {"cpu": state.cpu.numpy(), "devices": devices, "python": state.python_and_numpy}
 
 

@@ -76,7 +76,10 @@ def restore(saved: SavedStep, objects: Sequence[Any], variables: VariableLoader,
     for scaler in scalers:
         loader.load_scaler(scaler)
     set_state(details["random"])
-    return loader.notes
+    left_over = [
+        f"The saved state of the {kind} was not loaded: pass that too." for kind in dict.fromkeys(loader.left_over())
+    ]
+    return [*loader.notes, *left_over]
 
 
 def rewound(saved: SavedStep, loader: Iterable[Any], count: int) -> Iterator[Any]:

@@ -40,7 +40,7 @@ class UnusedBatches:
     def add(self, key: object, batch: Any) -> None:
         """Copies a batch, unless it is larger than the limit, and drops the oldest copies."""
         self._used = {}
-        nbytes = sum(map(size_of, leaves(batch)))
+        nbytes = sum(map(size_of, leaves(batch))) + sum(array.nbytes for array in leaves(batch, np.ndarray))
         if nbytes <= self._most_bytes:
             self._copies[key] = BatchCopy(content_of(batch, copy_to_host), nbytes)
         while len(self._copies) > _MOST_UNUSED or (

@@ -210,7 +210,10 @@ class LoadedBatch:
 
 def size_of_dataset(dataset: Any) -> int | None:
     """Returns the number of rows of a dataset that has indices."""
-    return len(dataset) if hasattr(type(dataset), "__len__") and not isinstance(dataset, IterableDataset) else None
+    try:
+        return None if isinstance(dataset, IterableDataset) else len(dataset)
+    except Exception:  # A loader with a sampler of its own never asks.
+        return None
 
 
 def fetch_batch(dataset: Any, collate: Any, is_collated: bool, keys: Sequence[Any]) -> Any:
