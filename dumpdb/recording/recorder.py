@@ -159,7 +159,7 @@ class Recorder:
             self.injection.label(segment)
         self._add_segment(segment, metrics, trace)
         self._add_thread_readings()
-        if self.injection and self.state is not RecorderState.ENDING:
+        if self.injection:
             trained = list(map(self.adapter.name_of, segment.trained))
             self.injection.after_segment(segment, metrics, trained, self.has_failed_since_injection)
 
@@ -217,8 +217,9 @@ class Recorder:
         self._take_snapshot()
 
     def end_replay(self, error: BaseException | None) -> None:
-        """Ends the recording and the process."""
-        self._listener.end_replay(error)
+        """Ends the recording and the process, unless the program has ended by itself."""
+        if self.state is not RecorderState.ENDING:
+            self._listener.end_replay(error)
 
     def end(self, error: BaseException | None, program_has_ended: bool) -> None:
         """Collects the last segment, runs the replays that are left, and writes the final state of every incident.

@@ -11,7 +11,7 @@ from dumpdb.analysis.why.explanation import Explanation
 from dumpdb.database import Database
 from dumpdb.recording.saved_step.findings import Findings, listed
 from dumpdb.recording.step_contents import SavedStep
-from dumpdb.text import printable
+from dumpdb.text import counted, printable
 
 CLEAN, FAILS, CANNOT_TELL = range(3)
 _SUSPICIOUS_FACTOR = 100  # A loss or a gradient that differs from the healthy one by this much gets a remark.
@@ -187,12 +187,14 @@ class _Judge:
     def details(self, status: int) -> list[str]:
         """Returns the lines on what was matched, what was not, and what to do next."""
         findings, saved = self._findings, self._saved
-        lines = [f"Put in: {', '.join(findings.matched)}."] if findings.matched else []
+        lines = [f"Put in: {', '.join(dict.fromkeys(findings.matched))}."] if findings.matched else []
         if findings.changes:
             lines.append(f"Changed since the recording: {', '.join(findings.changes)}.")
         lines += findings.notes
         if len(saved["steps"]) > 1:
-            lines.append(f"The saved state is from {len(saved['steps']) - 1} step(s) earlier, which ran first.")
+            lines.append(
+                f"The saved state is from {counted(len(saved['steps']) - 1, 'step')} earlier, so the replay began there."
+            )
         if findings.device and findings.device != saved["state"]["device"]:
             lines.append(
                 f"The job ran on {saved['state']['device']}, and this replay on {findings.device}, which has other "

@@ -113,8 +113,8 @@ def same(model):
     ("trained", "restored"),
     [
         (Holder, same),
-        (same, Holder),
-        (same, torch.compile),
+        pytest.param(same, Holder, marks=pytest.mark.slow),
+        pytest.param(same, torch.compile, marks=pytest.mark.slow),
         pytest.param(with_lora, with_lora, marks=pytest.mark.slow),
     ],
 )

@@ -123,10 +123,11 @@ class Injection:
             self._host.end_replay(None)
         if not (segment.trains or metrics.rejected_loss):
             return
-        is_other_model = bool(trained) and set(trained).issubset(self.saved["other_trained"])
+        is_other_model = bool(trained and self.step["trained"]) and set(trained).issubset(self.saved["other_trained"])
         if not self.has_begun or is_other_model:
             self._wait()
         elif self.is_at_failing_step:
+            self.findings.has_run = True
             self._host.end_replay(None)
         else:
             self.batches.note_step()
@@ -134,11 +135,11 @@ class Injection:
             self._number += 1
             self._begin_step()
 
-    def finish(self, has_failed: bool, steps: int) -> Findings:
-        """Completes the findings. `steps` is how many training steps today's program has run."""
+    def finish(self, has_failed: bool) -> Findings:
+        """Completes the findings."""
         findings = self.findings
         findings.has_failed = self.has_begun and has_failed
-        findings.has_run = findings.has_failed or (self.is_at_failing_step and steps > self._number)
+        findings.has_run |= findings.has_failed
         findings.changes[:0] = self.sources.changed_files()
         if self.has_begun:
             self.variables.add_to(findings)

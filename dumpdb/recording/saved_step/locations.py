@@ -93,7 +93,7 @@ class SourceMap:
         return in_libraries.issubset(function for _, _, function in stack) or self.is_at_new_line(stack)
 
     def _is_at_user_lines(self, recorded: Sequence[Frame], stack: Sequence[Frame]) -> bool:
-        pairs = list(zip(self._recorded_frames(recorded), self._user_frames(stack), strict=False))
+        pairs = list(zip(self._recorded_frames(recorded), self._user_frames(stack, recorded), strict=False))
         return bool(pairs) and all(file.path == path and line in lines for (file, lines, _), (path, line) in pairs)
 
     def is_in_loop_of(self, recorded: Sequence[Frame], stack: Sequence[Frame]) -> bool:
@@ -125,7 +125,7 @@ class SourceMap:
 
     def _line_in_loop(self, recorded: Sequence[Frame], stack: Sequence[Frame]) -> tuple[str, str] | None:
         """If today's stack is in the innermost loop of a recorded one, returns the text of their lines in that loop."""
-        frames, todays = self._recorded_frames(recorded), self._user_frames(stack)
+        frames, todays = self._recorded_frames(recorded), self._user_frames(stack, recorded)
         loops = [file.loop_around(lines) for file, lines, _ in frames]
         depth = max((depth for depth, loop in enumerate(loops) if loop), default=len(todays))
         if depth >= len(todays):
@@ -142,8 +142,12 @@ class SourceMap:
         files = [(self._file(path), line) for path, line, _ in recorded if path in self._program["sources"]]
         return [(file, file.lines_for(line), line) for file, line in files]
 
-    def _user_frames(self, stack: Sequence[Frame]) -> list[tuple[str, int]]:
-        return [(path, line) for path, line, _ in stack if self._is_user_file(path)]
+    def _user_frames(self, stack: Sequence[Frame], recorded: Sequence[Frame] = ()) -> list[tuple[str, int]]:
+        """Returns the user's frames, from the function with which `recorded` begins. A spawned rank had no caller."""
+        frames = [frame for frame in stack if self._is_user_file(frame[0])]
+        outermost = next((function for path, _, function in recorded if path in self._program["sources"]), None)
+        start = next((index for index, (_, _, function) in enumerate(frames) if function == outermost), 0)
+        return [(path, line) for path, line, _ in frames[start:]]
 
     def _is_user_file(self, path: str) -> bool:
         if path not in self._is_users:

@@ -1,5 +1,6 @@
 """Saves the failing step of an incident: chooses where a replay has to begin, and keeps within the budget."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -125,7 +126,7 @@ class StepSaver:
             if segment.trains or segment is failing[-1]:
                 steps.append(self._step_of(group, request.has_data))
                 group = []
-        _drop_repeated_batches(steps)
+        _drop_repeated_data(steps)
         first = next(segment for segment in segments if segment.trains or segment in failing)
         self._program.read_sources(path for step in steps for path, _, _ in step["inputs"]["location"])
         worst = state.check()
@@ -172,13 +173,21 @@ class StepSaver:
         ]
 
 
-def _drop_repeated_batches(steps: Sequence[Step]) -> None:
-    """Leaves each batch with the first step that used it. Both steps of a GAN may use one."""
+def _drop_repeated_data(steps: Sequence[Step]) -> None:
+    """Leaves each batch, and the noise behind a GAN's images, with the first of the steps that used it."""
+    for earlier, step in itertools.pairwise(steps):
+        if earlier["trained"] != step["trained"]:
+            used = set(map(_identity_of, earlier["inputs"]["feeds"]))
+            step["inputs"]["feeds"] = [feed for feed in step["inputs"]["feeds"] if _identity_of(feed) not in used]
     seen: set[Hashable] = set()
     for step in steps:
         by_key = {(batch["loader"], batch["epoch"], batch["number"]): batch for batch in step["inputs"]["batches"]}
         step["inputs"]["batches"] = [batch for key, batch in by_key.items() if key not in seen]
         seen.update(by_key)
+
+
+def _identity_of(feed: Feed) -> Hashable:
+    return _place_of(feed), _digest(feed["values"].load())
 
 
 def _place_of(feed: Feed) -> Hashable:

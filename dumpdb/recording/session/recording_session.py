@@ -148,7 +148,7 @@ class RecordingSession:
 
         for recorder in (framework.recorder for framework in self._attached()):
             if recorder.injection and recorder.injection.has_begun and not self._has_failed:
-                findings = recorder.injection.finish(recorder.has_failed_since_injection, recorder.steps)
+                findings = recorder.injection.finish(recorder.has_failed_since_injection)
                 findings.write(self.directory / REPLAY_FILE)
 
     def _report_end(self, error: BaseException | None, program_has_ended: bool) -> Analysis:
