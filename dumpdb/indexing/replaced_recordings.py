@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import duckdb
 
+from dumpdb.recording.session.directories import is_replay, replay_directory
 from dumpdb.recording.trace.journal_writer import PATTERN, is_being_written
 
 _RECORDINGS = """
@@ -34,7 +35,7 @@ class EarlierRecording(NamedTuple):
 
 
 def earlier_recordings(connection: duckdb.DuckDBPyConnection, dump: str) -> list[EarlierRecording]:
-    """Returns the recordings that asked for the same directory as `dump`, and ended before it began."""
+    """Returns the recordings that asked for the directory of `dump` and ended before it began, and their replays."""
     recordings = connection.execute(_RECORDINGS).fetchall()
     _, root, requested, started, _ = next(row for row in recordings if row[0] == dump)
     earlier = []
@@ -46,6 +47,10 @@ def earlier_recordings(connection: duckdb.DuckDBPyConnection, dump: str) -> list
         journals = list(Path(other_root).glob(PATTERN))
         if not any(is_being_written(path) or path.stat().st_mtime_ns // 1000 > started for path in journals):
             earlier.append(EarlierRecording(other, other_root, is_unfinished and bool(journals)))
+    replays = {str(replay_directory(Path(recording.root))) for recording in earlier}
+    for other, other_root, other_requested, _, _ in recordings:
+        if other != dump and other_requested in replays and is_replay(Path(other_root)):
+            earlier.append(EarlierRecording(other, other_root, is_unfinished=False))
     return earlier
 
 

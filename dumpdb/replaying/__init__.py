@@ -17,7 +17,7 @@ from dumpdb.errors import InputError, NotFoundError, unwarned
 from dumpdb.formats.recorded.layout import REPLAY_FILE
 from dumpdb.recording.saved_step import files
 from dumpdb.recording.saved_step.findings import Findings
-from dumpdb.recording.session.directories import begin_recording
+from dumpdb.recording.session.directories import begin_recording, is_replay, replay_directory
 from dumpdb.recording.step_contents import SavedStep
 from dumpdb.recording.trace.journal_writer import now
 from dumpdb.replaying.outcome import Original, Replay, judge
@@ -56,7 +56,7 @@ def replay(
         original = _original(db, dump, incident)
     saved = _read(original)
     program = command_for(saved, original.path, command)
-    requested = original.path.parent.with_name(f"{original.path.parent.name}-replay")
+    requested = replay_directory(original.path.parent)
     earlier = _earlier_findings(requested, original.path)
     journal, _ = begin_recording(requested, now(), program.arguments)
     directory = journal.path.parent
@@ -78,7 +78,7 @@ def _original(db: Database, dump: str | None, incident: int | None) -> Original:
     """Finds the incident to replay."""
     if dump is None:
         found = db.sql(_RECORDINGS_WITH_INCIDENTS).fetchall()
-        names = [name for name, root in found if not Path(root, REPLAY_FILE).exists()]
+        names = [name for name, root in found if not is_replay(Path(root))]
         if not names:
             raise NotFoundError("No recording in the database has an incident. Name an earlier one with --dump.")
         if len(names) > 1:

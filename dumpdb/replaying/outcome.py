@@ -192,9 +192,7 @@ class _Judge:
             lines.append(f"Changed since the recording: {', '.join(findings.changes)}.")
         lines += findings.notes
         if len(saved["steps"]) > 1:
-            lines.append(
-                f"The saved state is from {counted(len(saved['steps']) - 1, 'step')} earlier, so the replay began there."
-            )
+            lines.append(f"The replay began {counted(len(saved['steps']) - 1, 'step')} earlier, at the saved state.")
         if findings.device and findings.device != saved["state"]["device"]:
             lines.append(
                 f"The job ran on {saved['state']['device']}, and this replay on {findings.device}, which has other "

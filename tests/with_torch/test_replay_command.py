@@ -165,6 +165,7 @@ def test_the_replayed_step_is_the_step_that_a_fixed_job_takes(options, tmp_path)
     _, after = project.check_fix(*FIX, *options, "train.py")
     losses = re.findall(r"(?m)^step (\S+)", project.record())
     assert number_after("Loss", after) == pytest.approx(float(losses[9]), rel=1e-3)
+    assert "replay" not in project.dumpdb("why", "--check")[1]
 
 
 @slow

@@ -3,7 +3,6 @@
 The adapter's `StepInjector` puts the values in. From then on the recorder watches the step like any other.
 """
 
-import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -179,6 +178,6 @@ class Injection:
             return
         sys.settrace(lambda *_: None)
         while frame:
-            if user_files_among([os.path.abspath(frame.f_code.co_filename)]) and frame.f_code.co_filename[0] != "<":
+            if user_files_among([frame.f_code.co_filename]):
                 frame.f_trace, frame.f_trace_lines = on_event, False
             frame = frame.f_back

@@ -50,7 +50,7 @@ def user_files() -> list[str]:
 
 def user_files_among(paths: Iterable[str]) -> list[str]:
     """Returns those of the paths that are the user's own."""
-    ownerships = ownerships_of(list(dict.fromkeys(paths)))
+    ownerships = ownerships_of([path for path in dict.fromkeys(paths) if path != "<string>"])  # As `python -c` has.
     return [path for path, owner in ownerships.items() if owner == USER and not path.startswith(_OWN_PACKAGE)]
 
 

@@ -43,6 +43,18 @@ def begin_recording(
     return StartedRecording(journal, is_first)
 
 
+def replay_directory(recording: Path) -> Path:
+    """Returns the directory that the replays of a recording ask for."""
+    return recording.with_name(f"{recording.name}-replay")
+
+
+def is_replay(directory: Path) -> bool:
+    """Whether a directory holds the recording of a `dumpdb replay`."""
+    from dumpdb.formats.recorded.layout import REPLAY_FILE
+
+    return (directory / REPLAY_FILE).exists()
+
+
 def agreed_directory(journal: JournalWriter, agree: Callable[[str, str], str]) -> Path:
     """Returns the directory in which all ranks are to record, which is the directory of the first rank to call this.
 

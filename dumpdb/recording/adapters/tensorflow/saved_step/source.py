@@ -1,5 +1,6 @@
 """Describes the segments and snapshots of a TensorFlow job as the plain data of a saved step."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -32,6 +33,9 @@ from dumpdb.recording.step_contents import (
 )
 
 _MOST_FROZEN_BYTES = 64_000_000  # Frozen weights of more than this are left out.
+# The ops whose first operand is a shape, and those whose later operands are.
+_SHAPE_FIRST = re.compile(r"Fill|Empty|(Stateless)?(Random(Uniform|Normal|Standard|Gamma|Poisson)|TruncatedNormal)\w*")
+_SHAPE_SECOND = re.compile(r"Reshape|BroadcastTo|Tile")
 _LACKS_FROZEN = "The frozen weights are not saved, so load those first, as the program did."
 _LACKS_OPTIMIZER = "The optimizer's state was too large to keep, so it starts anew. A larger --memory-mb keeps it."
 _LACKS_AVERAGES = "Weights that training writes but the loss does not use, such as `{}`, were too large to keep."
@@ -62,6 +66,8 @@ class TensorFlowStepSource:
             if isinstance(entry, OpEntry) and entry.site.phase != "forward":
                 continue
             for position, key in enumerate(entry.inputs):
+                if _is_shape(entry, position):  # Today's Python code works it out from today's tensors.
+                    continue
                 if key in given and key not in skipped and private_api.has_elements(given[key].dtype):
                     skipped.add(key)
                     name = entry.op_type if isinstance(entry, OpEntry) else _function_name(entry)
@@ -149,6 +155,12 @@ class TensorFlowStepSource:
             is_sharded=False,
             caveats=list(dict.fromkeys(caveats))[:3],
         )
+
+
+def _is_shape(entry: OpEntry | CallEntry, position: int) -> bool:
+    if not isinstance(entry, OpEntry):
+        return False
+    return bool(_SHAPE_SECOND.fullmatch(entry.op_type) if position else _SHAPE_FIRST.fullmatch(entry.op_type))
 
 
 def _function_name(entry: CallEntry) -> str:
