@@ -13,11 +13,11 @@ Where things are:
     incidents/      Groups triggers into episodes and incidents, and decides when to replay.
     replay/         The replay buffer, the search for the failing step, and the sandbox that a replay runs in.
     saved_step/     Saves a failing step, and puts it into today's program for `dumpdb replay`.
+                    step_contents.py declares what it holds.
     trace/          The ops of a replayed step, the samples in its tensors, and the writers of a recording's files.
     session/        The life of a recording: launch, directory, child processes, messages and exit.
     hooks/          Patches and signal handling that the program does not notice.
     coordinator.py  Agreement between the ranks of a distributed job.
-    step_contents.py  What a saved step holds.
     ranks.py        This process's rank, from the launcher's environment variables or the process group.
     settings.py     The user's options, and the memory limits that follow from them.
 

@@ -10,6 +10,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import xxhash
+
 from dumpdb import api
 from dumpdb.analysis_worker import register, retry_while_busy, saved_step_of
 from dumpdb.database import Database
@@ -63,9 +65,11 @@ def replay(
     Findings(original.path.name).write(directory / REPLAY_FILE)  # Marks it as a replay, however it ends.
     register(str(directory), database)
     on_start(program.shown)
-    status = run_program(program, saved, original.path, journal, database, requested, environment or os.environ)
+    environment = environment or os.environ
+    status = run_program(program, saved, original.path, journal, database, requested, environment)
 
     findings = Findings.read(directory / REPLAY_FILE) or Findings(original.path.name)
+    findings.setting_hashes.append(xxhash.xxh3_64_hexdigest(repr(sorted(environment.items())).encode()))
     if program.is_changed:
         findings.add_change("the command line")
     findings.write(directory / REPLAY_FILE)

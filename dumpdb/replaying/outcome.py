@@ -27,10 +27,9 @@ _STEP_TOTALS = """
         AND (len($trained) = 0 OR bool_or(list_contains($trained, subject)))
     ORDER BY step DESC LIMIT 1
 """
-# The ops of a run's forward pass in order, with the values of its scalar constants.
-_FORWARD_OPS = """
-    SELECT op_type, dtype, if(op_type IN ('constant', 'Const') AND element_count = 1, max, NULL) FROM data
-    WHERE dump = $dump AND run = $run AND phase = 'forward' AND op_type NOT IN ('input', 'read', 'variable')
+_UNWATCHED = """
+    SELECT message FROM problems
+    WHERE dump = ? AND kind IN (SELECT kind FROM _core_problem_kinds WHERE effect = 'training_hidden')
 """
 # The variables that have a gradient in a step. The last parameter leaves out those whose gradient is 0.
 _TRAINED = """
@@ -39,6 +38,7 @@ _TRAINED = """
         AND measure = 'gradient_norm' AND NOT (? AND value = 0)
 """
 _UNCONFIRMED = "No replay of this step has failed yet. To be sure that the change is what mends it, replay without it."
+_OTHER_FIX = "If your fix is in a data or config file, replay once without it, so that the two can be compared."
 _NO_DATASET = (
     "The step ran on the saved data, since today's dataset cannot give the same rows again. "
     "The saved batch cannot show a fix in the dataset."
@@ -111,7 +111,7 @@ def _why_not_run(db: Database, dump: str, step: str, exit_status: int) -> str:
     ).fetchall()
     if error:
         return f"the program raised {error.rstrip('.')}, before it had run {step}."
-    if gaps := db.sql("SELECT message FROM problems WHERE dump = ? AND kind = 'not_watched'", [dump]).fetchall():
+    if gaps := db.sql(_UNWATCHED, [dump]).fetchall():
         return f"the program did not run {step}. {gaps[0][0]}"
     ending = f"ended with status {exit_status}" if exit_status > 0 else "did not reach the line at which it began"
     return f"{step} has not run, since the program {ending}."
@@ -129,7 +129,6 @@ class _Judge:
         self._saved = saved
         self._findings = findings
         self._step = step
-        self._verdict = original.explanation[0] if original.explanation.has_verdict else None
         self._original_run, worker, self._original_outcome = db.sql(
             "SELECT run, worker, outcome FROM incidents WHERE dump = ? AND incident = ?",
             [original.dump, original.incident],
@@ -166,7 +165,7 @@ class _Judge:
     def success(self, earlier: Sequence[Findings]) -> tuple[int, list[str]]:
         """Returns the status and the first lines for a step without an incident."""
         findings = self._findings
-        gaps = self._db.sql("SELECT message FROM problems WHERE dump = ? AND kind = 'not_watched'", [self._dump])
+        gaps = self._db.sql(_UNWATCHED, [self._dump])
         opening = f"Cannot tell: {self._step} is clean, but"
         if obstacles := [*findings.obstacles, *self._untrained(), *(message for (message,) in gaps.fetchall())]:
             return CANNOT_TELL, [f"{opening} it is not the saved step in full.", *obstacles, *self._comparison()]
@@ -175,13 +174,15 @@ class _Judge:
                 f"{opening} training diverged over many steps, so one step proves nothing.",
                 *self._comparison(),
             ]
-        has_failed_before = any(other.has_failed and other.changes == findings.changes for other in earlier)
-        if not (findings.changes or has_failed_before or self._has_other_ops()):
+        failed = [other for other in earlier if other.has_failed]
+        if failed and not findings.changes and all(other.setting_hashes != findings.setting_hashes for other in failed):
+            findings.add_change("a file that the program reads, or its environment")
+        if not findings.changes:
             return CANNOT_TELL, [f"{opening} the code is the same.", self._what_differs(), *self._comparison()]
         unchanged = [other for other in earlier if not other.changes]
-        if unchanged and not any(other.has_failed for other in earlier):
+        if unchanged and not failed:
             return CANNOT_TELL, [f"{opening} it was clean on the unchanged code too.", *self._comparison()]
-        unconfirmed = [] if any(other.has_failed for other in earlier) else [_UNCONFIRMED]
+        unconfirmed = [] if failed else [_UNCONFIRMED]
         return CLEAN, [f"{self._step.capitalize()} is clean.", *self._comparison(), *unconfirmed]
 
     def details(self, status: int) -> list[str]:
@@ -199,7 +200,7 @@ class _Judge:
                 "random numbers and kernels. Confirm the result on the job's device."
             )
         if rank := saved["program"]["rank"]:
-            lines.append(f"Rank {rank['RANK']} ran alone, without the gradients of the other ranks.")
+            lines.append(f"Only rank {rank['RANK']} ran, without the gradients of the others.")
         if findings.bypasses_dataset and status != CLEAN and findings.changes:
             lines.append(_NO_DATASET)
         if advice := self._original.explanation.resume_advice:
@@ -251,23 +252,9 @@ class _Judge:
             "the order of sums, which threads, compiled code and GPU kernels may change",
             "a Python value that depends on the step, such as an annealed temperature",
         ]
-        return f"What may differ from the job: {'; '.join(reasons)}. A fault of the hardware is possible too."
-
-    def _has_other_ops(self) -> bool:
-        """Whether the replay ran a forward op that the failing step did not, as after a change of a config file."""
-        if (
-            self._run is None
-            or self._original_run is None
-            or self._findings.device not in (None, self._saved["state"]["device"])
-        ):
-            return False
-        own, recorded = (
-            set(self._db.sql(_FORWARD_OPS, {"dump": dump, "run": run}).fetchall())
-            for dump, run in ((self._dump, self._run), (self._original.dump, self._original_run))
+        return (
+            f"What may differ from the job: {'; '.join(reasons)}. A fault of the hardware is possible too. {_OTHER_FIX}"
         )
-        if has_other := self._verdict is not None and self._verdict.kind != "error" and bool(own - recorded):
-            self._findings.add_change("the step's ops")
-        return has_other
 
     def _is_same_error(self) -> bool:
         query = (

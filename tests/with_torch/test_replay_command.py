@@ -233,6 +233,16 @@ def test_a_fix_may_be_a_hyperparameter(tmp_path):
 
 
 @slow
+def test_a_fix_may_be_in_a_config_file(tmp_path):
+    (tmp_path / "epsilon.txt").write_text("0")
+    project = Project(tmp_path, LOADER.replace(FIX[0], f"{FIX[0]}.clamp_min(float(open('epsilon.txt').read()))"))
+    project.record()
+    project.replay(1)
+    (tmp_path / "epsilon.txt").write_text("1e-6")
+    assert "a file that the program reads" in project.replay(0)
+
+
+@slow
 def test_a_fix_that_hides_the_nan_shows(tmp_path):
     project = Project(tmp_path, LOADER.replace("unit(x)) - y", "x) - unit(x)[:, :1]"))
     _, after = project.check_fix("unit(x)[:, :1]", "unit(x)[:, :1].nan_to_num(1e4)")
@@ -330,4 +340,4 @@ if __name__ == "__main__":
 """
     launch = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "train.py", "env"]
     before, after = Project(tmp_path, HEAD + ranks).check_fix(*FIX, *(launch if launcher == "torchrun" else []))
-    assert "div of 0 by 0" in before and "Rank 1 ran alone" in after
+    assert "div of 0 by 0" in before and "Only rank 1 ran" in after

@@ -145,6 +145,7 @@ def test_the_printed_line_works_for_wrapped_models(trained, restored, tmp_path):
     assert plain(resumed).result == (outcome.result, 5, {5})
 
 
+@pytest.mark.slow
 def test_objects_that_do_not_fit_are_refused(tmp_path):
     recorded(lambda: (job := Job()).train(job.loader), tmp_path)
     assert "fits these objects" in plain(lambda: dumpdb.restore(tmp_path, nn.Linear(3, 5))).error
@@ -152,6 +153,7 @@ def test_objects_that_do_not_fit_are_refused(tmp_path):
     assert "has not saved step 99" in plain(lambda: dumpdb.restore(tmp_path, Job().model, step=99)).error
 
 
+@pytest.mark.slow
 def test_a_lowered_learning_rate_stays_and_what_is_left_out_is_named(tmp_path):
     def made(rate):
         model = network()

@@ -21,6 +21,8 @@ class Findings:
     obstacles: list[str] = field(default_factory=list)  # Sentences on why a clean step would prove nothing.
     bypasses_dataset: bool = False  # Whether saved data was used that today's dataset could not be compared with.
     unused_variables: int = 0  # How many of the saved ones today's program lacks.
+    # Hashes of the environment, and of the project's files that the program has read, such as its config.
+    setting_hashes: list[str] = field(default_factory=list)
     device: str | None = None
 
     def add_change(self, phrase: str) -> None:

@@ -17,7 +17,7 @@ from dumpdb.recording.saved_step.batches import BatchSupplier
 from dumpdb.recording.saved_step.feeds import FeedSupplier
 from dumpdb.recording.saved_step.findings import Findings
 from dumpdb.recording.saved_step.locations import SourceMap
-from dumpdb.recording.saved_step.program import user_files_among
+from dumpdb.recording.saved_step.program import ReadFiles, user_files_among
 from dumpdb.recording.saved_step.variables import VariableLoader
 from dumpdb.recording.step_contents import Step
 from dumpdb.recording.trace.ops import Frame
@@ -52,6 +52,7 @@ class Injection:
         self.is_model_due: Callable[[], bool] = lambda: True
         self.on_protection: Callable[[], None] = lambda: None  # Switches off the framework's own ways to save.
         self._directory = directory
+        self._read_files = ReadFiles(directory)
         self._host = host
         self._number = 0  # Of the current one among the saved steps.
         self._feed_count = 0
@@ -139,6 +140,7 @@ class Injection:
         findings = self.findings
         findings.has_failed = self.has_begun and has_failed
         findings.has_run |= findings.has_failed
+        findings.setting_hashes.append(self._read_files.hash())
         findings.changes[:0] = self.sources.changed_files()
         if self.has_begun:
             self.variables.add_to(findings)

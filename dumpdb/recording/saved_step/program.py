@@ -17,6 +17,8 @@ from dumpdb.formats.ownership import USER, ownerships_of
 from dumpdb.recording.step_contents import Program
 
 _MOST_CHARACTERS = 2_000_000  # Of all source files together.
+_MOST_HASHED_BYTES = 1_000_000
+_MOST_READ_FILES = 2000
 _OWN_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
 
@@ -84,6 +86,33 @@ class ProgramFacts:
             rank=rank,
             random=self._random_state,
         )
+
+
+class ReadFiles:
+    """Notes the files below the working directory that the program opens for reading, other than its modules."""
+
+    def __init__(self, recording: Path) -> None:
+        """The replay's own files, in the directory `recording`, do not count."""
+        self._paths: set[str] = set()
+        self._directory, self._recording = os.getcwd(), recording
+        sys.addaudithook(self._on_event)
+
+    def hash(self) -> str:
+        """Returns a hash of the files' names and contents. A large file counts by its size and its time."""
+        digest = xxhash.xxh3_64()
+        for path in map(Path, sorted(user_files_among(list(self._paths)))):
+            with suppress(OSError):
+                if path.is_file() and path.is_relative_to(self._directory) and not path.is_relative_to(self._recording):
+                    status = path.stat()
+                    is_small = status.st_size <= _MOST_HASHED_BYTES
+                    digest.update(path.read_bytes() if is_small else b"%d %d" % (status.st_size, status.st_mtime_ns))
+        return digest.hexdigest()
+
+    def _on_event(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and not isinstance(args[0], int) and not args[2] & (os.O_WRONLY | os.O_RDWR):
+            path = os.path.join(self._directory, os.fsdecode(args[0]))
+            if not path.endswith((".py", ".pyc")) and len(self._paths) < _MOST_READ_FILES:
+                self._paths.add(os.path.normpath(path))
 
 
 def _own_command() -> list[str]:

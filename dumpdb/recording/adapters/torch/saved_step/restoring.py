@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from dumpdb.errors import InputError
 from dumpdb.recording.adapters.keras_support import build_optimizers
@@ -37,17 +38,12 @@ def restore(saved: SavedStep, objects: Sequence[Any], variables: VariableLoader,
     optimizers = [_inner(item, "optimizer") for item in objects if isinstance(item, Optimizer)]
     scalers = [item for item in objects if isinstance(item, torch.amp.GradScaler)]
     keras_optimizers = [item for item in objects if hasattr(item, "apply_gradients")]
-    schedulers = [
-        _inner(item, "scheduler")
-        for item in objects
-        if hasattr(_inner(item, "scheduler"), "_last_lr") or hasattr(item, "last_epoch")
-    ]
-    if len(objects) > sum(map(len, (modules, tensors, optimizers, scalers, keras_optimizers, schedulers))):
-        known = set(map(id, (*modules, *tensors, *scalers, *keras_optimizers)))
-        other = next(item for item in objects if id(item) not in known and not hasattr(item, "step"))
-        raise InputError(
-            f"A {type(other).__name__} cannot be restored. Pass models, optimizers, schedulers and scalers."
-        )
+    schedulers = [_inner(item, "scheduler") for item in objects if _is_scheduler(item)]
+    for item in objects:
+        is_known = isinstance(item, Module | Tensor | Optimizer | torch.amp.GradScaler) or _is_scheduler(item)
+        if not (is_known or hasattr(item, "apply_gradients")):
+            kind = type(item).__name__
+            raise InputError(f"A {kind} cannot be restored. Pass models, optimizers, schedulers and scalers.")
 
     build_optimizers([module for module in modules if is_keras_layer(module)], keras_optimizers)
     for module in modules:
@@ -98,6 +94,10 @@ def rewound(saved: SavedStep, loader: Iterable[Any], count: int) -> Iterator[Any
             pass
         present.restore()
     yield from batches
+
+
+def _is_scheduler(item: Any) -> bool:
+    return isinstance(_inner(item, "scheduler"), LRScheduler)
 
 
 def _inner(wrapper: Any, attribute: str) -> Any:
