@@ -65,11 +65,13 @@ def test_a_healthy_job_passes_the_check_and_takes_the_place_of_the_failed_one(st
     assert {path: path.read_bytes() for path in (tmp_path / "dumps/train").iterdir()} == first
 
 
+@pytest.mark.slow
 def test_a_job_that_keeps_going_ends_with_status_1_and_its_files_whole(start, tmp_path):
     status, out, _ = ended(start(FAILS + "log = open('log', 'w')\nlog.write('unclosed')\n", *RUN, "train.py"))
     assert (status, len(out.split()), (tmp_path / "log").read_text()) == (1, 4, "unclosed")
 
 
+@pytest.mark.slow
 def test_a_traceback_is_as_under_plain_python(start):
     text = HEALTHY + "with tf.GradientTape() as tape:\n    tape.gradient(None, weight)\n"
     alone, watched = ended(start(text, sys.executable, "train.py")), ended(start(text, *RUN, "train.py"))

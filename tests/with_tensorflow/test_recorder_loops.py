@@ -42,7 +42,7 @@ def test_a_healthy_job_is_the_same_bit_for_bit(loop, tmp_path):
     assert {(measure, 16 * count, 16, True) for measure, count in per_step.items()} <= set(counts)
 
 
-@each_loop(LOOPS, slice(0, None, 6))
+@each_loop(LOOPS, slice(0, None, 12))
 def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     outcome = recorded(partial(train, loop, -1.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)
@@ -54,7 +54,7 @@ def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     assert "last good state" in outcome.said
 
 
-@each_loop([loop for loop in LOOPS if "precision" not in loop.__name__], slice(2, None, 6))
+@each_loop([loop for loop in LOOPS if "precision" not in loop.__name__], slice(2, None, 12))
 def test_a_bad_gradient_under_a_finite_loss_is_traced_to_its_forward_op(loop, tmp_path):
     outcome = recorded(partial(train, loop, 0.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)

@@ -88,7 +88,7 @@ def test_the_last_good_weights_are_those_before_the_failing_step(tmp_path):
         return [weight.numpy().tobytes() for weight in model.weights], int(model.optimizer.iterations)
 
     path = tmp_path / "last_good.weights.h5"
-    assert f"model.load_weights('{path}')" in recorded(fit_spoiled, tmp_path).said
+    assert f"dumpdb.restore('{tmp_path}', model)" in recorded(fit_spoiled, tmp_path).said
     assert plain(partial(weights, path)).result == plain(weights).result
 
 

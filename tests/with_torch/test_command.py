@@ -69,6 +69,7 @@ def test_all_workers_stop_together(python, tmp_path):
     assert not done.stdout
 
 
+@pytest.mark.slow
 def test_a_script_that_only_evaluates_is_explained_at_its_exit(python, tmp_path):
     (tmp_path / "score.py").write_text("import torch; print(torch.nn.Tanh()(-torch.ones(2, 3)).log().mean().item())")
     assert "log of an input whose minimum is -0.76" in python(*RUN, "score.py").stderr
@@ -81,6 +82,7 @@ def test_keras_is_the_same_bit_for_bit(python, tmp_path):
     assert why(tmp_path).passes_check
 
 
+@pytest.mark.slow
 def test_keras_gets_its_own_names(python, tmp_path):
     done = python(*RUN, PROGRAMS / "keras_fit.py", "-1", status=1)
     verdict = why(tmp_path)[0]

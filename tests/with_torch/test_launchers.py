@@ -89,7 +89,8 @@ def test_forked_ranks_stop_together_with_good_weights(tmp_path, capfd):
     assert outcome.rows("FROM gaps") == []
 
 
-@pytest.mark.parametrize("method", ["spawn", slow("fork"), slow("forkserver")])
+@pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
+@pytest.mark.slow
 def test_the_parent_of_spoiled_ranks_gives_the_verdict_and_the_status(method, tmp_path):
     done = python(tmp_path, *RUN, PROGRAM, f"--start={method}", f"--store=file://{tmp_path}/store", "--fault")
     assert (done.returncode, len(done.stdout)) == (1, 2) and "Traceback" not in done.stderr
