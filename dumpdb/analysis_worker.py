@@ -5,11 +5,12 @@ takes an AnalysisRequest as JSON, and prints an Analysis as JSON. The other end 
 """
 
 import json
+import math
 import os
 import shlex
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -21,7 +22,8 @@ from dumpdb.database import Database
 from dumpdb.errors import BusyError, DumpdbError, DumpdbWarning, InputError, StorageError, StoreError, unwarned
 from dumpdb.formats.recorded.layout import saved_step_file
 from dumpdb.indexing.replaced_recordings import earlier_recordings, retire, retire_moved_recordings
-from dumpdb.recording.session.analysis_client import Analysis, AnalysisRequest, HealthFinding
+from dumpdb.query.rows import Row
+from dumpdb.recording.session.analysis_client import Alert, Analysis, AnalysisRequest, HealthFinding, SpikeReport
 from dumpdb.recording.trace.journal_writer import PATTERN
 from dumpdb.store.file import FileStore
 from dumpdb.store.write_ahead_log import log_path
@@ -39,6 +41,27 @@ _FILES_OF_INCIDENT = """
 _MISSING_WORKERS = "SELECT message FROM _core_missing_worker_gaps(?)"
 _SPOILING_INCIDENTS = "FROM incidents WHERE dump = ? AND outcome = 'spoiled'"
 _HARMFUL_INCIDENTS = "FROM incidents WHERE dump = ? AND _core_is_harmful_outcome(outcome) AND trigger <> 'error'"
+# A spike that an update has caused shows on every rank, and is one event. An incident that turns severe is a new one.
+_INCIDENT_KEY = """
+    coalesce(
+        'update/' || update_step, concat(part_name, '/', number, if(coalesce(variable, halt) IS NULL, '', '/severe'))
+    )
+"""
+_FIRST_SPIKES = f"""
+    SELECT {_INCIDENT_KEY} AS key, min(incident) FROM _core_incidents_with_facts()
+    WHERE dump = ? AND trigger = 'spike' GROUP BY key ORDER BY 2 LIMIT 5
+"""
+# While the job runs, an incident may be withdrawn until it has been replayed, and a bad metric may be harmless.
+_INCIDENTS_TO_ALERT = f"""
+    SELECT {_INCIDENT_KEY} AS key, i.*
+    FROM incidents i
+    JOIN _core_incidents_with_facts() USING (dump, incident)
+    WHERE dump = ? AND NOT is_from_peer AND (
+        ? OR (i.trigger = 'spike' OR i.run IS NOT NULL OR not_replayed IS NOT NULL)
+        AND (i.trigger <> 'metric' OR is_loss)
+    )
+    ORDER BY incident
+"""
 
 
 def register(directory: str, database: str) -> None:
@@ -105,18 +128,40 @@ def _analyze(request: AnalysisRequest, database: str | None) -> Analysis:
     dump = db.ingested[0].dump
     command_options = ["--db", database, "--dump", dump] if database else ["--from", request.directory]
     analysis = Analysis(shlex.join(command_options))
+    verdicts: dict[int | None, str] = {}  # By the number of their incident.
     if request.asks_why:
         incident = None
         if request.incident:
             ((incident,),) = db.sql(_NUMBER_OF_INCIDENT, [dump, *request.incident]).fetchall()
-        _add_verdict(analysis, db, dump, incident)
+        incident = _add_verdict(analysis, db, dump, incident)
+        verdicts[incident] = analysis.verdict
+    warning_alerts: list[Alert] = []
     if request.health is not None:
-        analysis.findings = _health_findings(db, dump, request.health)
+        analysis.findings, warning_alerts = _ask_health(db, dump, request.health)
+        spikes = db.sql(_FIRST_SPIKES, [dump]).fetchall()
+        verdicts |= {number: db.why(dump=dump, incident=number).verdict_text for _, number in spikes}
+        analysis.spikes = [SpikeReport(key, verdicts[number]) for key, number in spikes]
+    if request.wants_alerts:
+        alerts = (*_incident_alerts(db, dump, request.is_final, verdicts), *warning_alerts)
+        analysis.alerts = [Alert(key, {**row, "recording": request.directory}) for key, row in alerts]
     return analysis
 
 
-def _add_verdict(analysis: Analysis, db: Database, dump: str, incident: int | None) -> None:
-    """Fills in `analysis` from what `why` says about the incident, or by default about the most severe one."""
+def _incident_alerts(db: Database, dump: str, is_final: bool, verdicts: Mapping[int | None, str]) -> Iterator[Alert]:
+    """Yields an alert for each incident, with the row of the view `incidents` and the verdict if there is one."""
+    found = db.sql(_INCIDENTS_TO_ALERT, [dump, is_final])
+    spikes = dict(db.sql("SELECT incident, message FROM spikes(?)", [dump]).fetchall())
+    for key, *values in found.fetchall():
+        row = dict(zip(found.columns[1:], values, strict=True))
+        verdict = verdicts.get(row["incident"]) or spikes.get(row["incident"])
+        yield Alert(key, {"alert": "incident", **row, "verdict": verdict})
+
+
+def _add_verdict(analysis: Analysis, db: Database, dump: str, incident: int | None) -> int | None:
+    """Fills in `analysis` from what `why` says about the incident, or by default about the most severe one.
+
+    Returns the number of the incident that the verdict is about.
+    """
     found = db.why(dump=dump, incident=incident)
     analysis.passes_check = found.passes_check
     analysis.incidents = found.incident_lines
@@ -132,8 +177,9 @@ def _add_verdict(analysis: Analysis, db: Database, dump: str, incident: int | No
         analysis.is_harmed = bool(db.sql(_HARMFUL_INCIDENTS, [dump]).fetchall())
         analysis.is_spoiled = bool(db.sql(_SPOILING_INCIDENTS, [dump]).fetchall())
         analysis.missing = [message for (message,) in db.sql(_MISSING_WORKERS, [dump]).fetchall()]
-    else:
-        analysis.verdict = " ".join(found.gaps) or found.verdict_text
+        return found[0].incident  # type: ignore[no-any-return]
+    analysis.verdict = " ".join(found.gaps) or found.verdict_text
+    return None
 
 
 def _replay_command(db: Database, dump: str, incident: int | None, options: str) -> str:
@@ -149,8 +195,8 @@ def saved_step_of(db: Database, dump: str, incident: int) -> Path:
     return Path(root, directory, saved_step_file(name, number))
 
 
-def _health_findings(db: Database, dump: str, arguments: Mapping[str, Any]) -> list[HealthFinding]:
-    """Calls Database.health with `arguments`, and returns the findings for the recorder to print."""
+def _ask_health(db: Database, dump: str, arguments: Mapping[str, Any]) -> tuple[list[HealthFinding], list[Alert]]:
+    """Calls Database.health with `arguments`. Returns the findings for the recorder to print, and the alerts."""
     causes = dict(db.sql("SELECT rule, cause FROM health_rules").fetchall())
     failures = []
     try:
@@ -162,7 +208,19 @@ def _health_findings(db: Database, dump: str, arguments: Mapping[str, Any]) -> l
     findings = [
         HealthFinding(row.severity, causes.get(row.rule, row.rule), row.step, finding_line(row)) for row in rows
     ]
-    return findings + failures
+    alerts = [
+        Alert(f"warning/{causes.get(row.rule, row.rule)}", {"alert": "warning", **_as_json(row, found.columns)})
+        for row in found.warnings
+        if row.rule != "not_finite"  # It repeats an incident.
+    ]
+    return findings + failures, alerts
+
+
+def _as_json(row: Row, columns: Sequence[str]) -> dict[str, Any]:
+    """Returns a row as a dictionary, with None for the numbers that JSON does not have."""
+    values = (row[column] for column in columns)
+    finite = (None if isinstance(value, float) and not math.isfinite(value) else value for value in values)
+    return dict(zip(columns, finite, strict=True))
 
 
 def _modification_times(database: str) -> list[int]:

@@ -36,6 +36,11 @@ if TYPE_CHECKING:
 
 AnswerType = TypeVar("AnswerType", bound=Answer[Any] | Matches)
 
+_UNFINISHED_RECORDINGS = """
+    SELECT DISTINCT dump, root FROM stored_dumps JOIN stored_problems USING (dump)
+    WHERE kind = 'unfinished_recording' AND NOT replaced
+"""
+
 
 class Database:
     """An index of recordings and dumps, as returned by `dumpdb.ingest` and `dumpdb.open`.
@@ -527,6 +532,32 @@ class Database:
 
         with self._session_with_statistics(Scope(dump, run)) as session:
             return export_parquet(session, directory, Scope(dump, run), partition)
+
+    def export_tensorboard(self, directory: str | os.PathLike[str], *, dump: str | None = None) -> Answer[Row]:
+        """Writes the measures of each step as scalars for TensorBoard, and the incidents and warnings as text.
+
+        Each dump and worker gets one event file below `directory`, and a row of the answer.
+        """
+        from dumpdb.analysis.tensorboard import export_tensorboard
+
+        with self._session_with_statistics(Scope(dump)) as session:
+            return _with_warnings(export_tensorboard(session, directory, dump))
+
+    def refresh(self) -> None:
+        """Ingests what the jobs that are still running have recorded since the last ingest.
+
+        The commands `health`, `trend`, `report`, `why` and `export` do this by themselves.
+        """
+        with self._session() as session:
+            unfinished = session.rows(_UNFINISHED_RECORDINGS)
+        for row in unfinished:
+            if os.path.isdir(row.root):
+                from dumpdb.indexing.ingest import Options, index
+
+                try:
+                    index(self._store, [row.root], Options(name=row.dump))
+                except DumpdbError as error:  # As for a database that may only be read.
+                    warn(f"The latest steps of dump '{row.dump}' could not be ingested. {error}")
 
     def relocate(self, dump: str, root: str | os.PathLike[str]) -> None:
         """Records that a dump has moved to `root`, which is a directory, an archive or a URL.

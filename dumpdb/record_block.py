@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from dumpdb.errors import DumpdbWarning, InputError
 from dumpdb.recording.errors import Stopped
+from dumpdb.recording.session.alerts import AlertHandler
 from dumpdb.recording.session.analysis_client import AnalysisError, AnalysisRequest, analyze_in_subprocess
 from dumpdb.recording.session.child_watcher import ChildWatcher, watch_forks
 from dumpdb.recording.session.directories import begin_recording
@@ -28,7 +29,10 @@ class Recording:
     recording, and `directory` is where its files are.
     """
 
-    def __init__(self, directory: Path, settings: Settings, database: str | None) -> None:
+    def __init__(
+        self, directory: Path, settings: Settings, database: str | None, on_alert: AlertHandler | None
+    ) -> None:
+        self._on_alert = on_alert
         self._requested_directory = directory
         self._settings = settings
         self._database_path = database
@@ -56,7 +60,12 @@ class Recording:
             except AnalysisError as error:
                 warnings.warn(f"The recording is not in the database yet: {error}", DumpdbWarning, stacklevel=2)
         self._session = RecordingSession(
-            journal, self._database_path, self._settings, str(self._requested_directory), is_block=True
+            journal,
+            self._database_path,
+            self._settings,
+            str(self._requested_directory),
+            is_block=True,
+            on_alert=self._on_alert,
         )
         self._session.start()
         return self
@@ -117,6 +126,7 @@ def record(
     database: "str | os.PathLike[str] | None" = None,
     thresholds: Mapping[str, float] | None = None,
     rules: "Sequence[str | os.PathLike[str]]" = (),
+    on_alert: AlertHandler | None = None,
 ) -> Recording:
     """Records the training inside a `with` block, as `dumpdb run` does for a whole program.
 
@@ -138,7 +148,12 @@ def record(
         database: The file to ingest the recording into. By default the index is kept in memory.
         thresholds: Overrides for the thresholds of the health rules, as for `Database.health`.
         rules: SQL files with health rules of your own.
+        on_alert: A function that is called, in another thread, with the row of each new incident and warning as a
+            dictionary. Or a shell command, which gets the row as JSON on its standard input.
     """
-    settings = Settings(steps, keep_going, values_mb, memory_mb, health_arguments(thresholds, rules))
+    if not (on_alert is None or isinstance(on_alert, str) or callable(on_alert)):
+        raise InputError(f"on_alert is a {type(on_alert).__name__}. Give a function, or a shell command as one string.")
+    command = on_alert if isinstance(on_alert, str) else None  # A child process can run only that.
+    settings = Settings(steps, keep_going, values_mb, memory_mb, health_arguments(thresholds, rules), command)
     database_path = None if database is None else os.path.abspath(database)
-    return Recording(Path(os.path.abspath(directory)), settings, database_path)
+    return Recording(Path(os.path.abspath(directory)), settings, database_path, on_alert)

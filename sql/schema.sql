@@ -247,7 +247,8 @@ CREATE TABLE stored_incidents (
     global_step BIGINT,  -- The program's own count of earlier steps, across resumes; NULL if it is not known.
     may_be_resumed BOOLEAN,  -- Whether the job loaded a checkpoint before its first step, or its launcher restarted it.
     keeps_bad_gradient BOOLEAN,  -- Whether the program skipped the update, and left its bad gradients uncleared.
-    trigger VARCHAR NOT NULL,  -- What showed first: loss, gradient, weight, state, metric, stall, guard or error.
+    trigger VARCHAR NOT NULL,  -- What showed first: loss, gradient, weight, state, metric, stall, guard, error or
+        -- spike.
     value VARCHAR,  -- What the loss, gradient or metric was: NaN, +Inf or -Inf.
     is_loss BOOLEAN NOT NULL,  -- Whether the bad value was a loss, of training or of validation.
     was_updated BOOLEAN NOT NULL,  -- Whether the program applied the step's update.
@@ -260,7 +261,10 @@ CREATE TABLE stored_incidents (
     origin VARCHAR,  -- The op or the input in which a replay saw the bad value first.
     is_from_peer BOOLEAN NOT NULL,  -- Whether another worker sent the bad value.
     ops_file VARCHAR,  -- The file of the run that was replayed for it.
-    not_replayed VARCHAR  -- Why the incident was not replayed.
+    not_replayed VARCHAR,  -- Why the incident was not replayed, or not exactly.
+    loss DOUBLE,  -- For a spike, the loss of its step.
+    usual_loss DOUBLE,  -- For a spike, the median of the 20 losses before it.
+    update_step INTEGER  -- For a spike, the step of an unusually large update just before it; NULL if there was none.
 );
 
 -- Internal: what the recorder knows of each sample in the batches of an incident.
@@ -272,5 +276,20 @@ CREATE TABLE stored_samples (
     loss DOUBLE,  -- The sample's own loss.
     batch INTEGER,
     dataset VARCHAR,  -- The program's name for that dataset.
-    fields JSON  -- The sample's texts and ids.
+    fields JSON,  -- The sample's texts and ids.
+    step INTEGER  -- The step that trained on it; NULL means that of its incident.
+);
+
+-- Internal: what the recorder saw of the training loop, beside the vitals. A later row with the same subject and
+-- measure supersedes an earlier one.
+CREATE TABLE stored_observations (
+    part_id INTEGER NOT NULL,
+    position INTEGER NOT NULL,  -- Orders the observations of a part.
+    worker INTEGER,
+    step INTEGER NOT NULL,  -- The step during or before which it was made.
+    subject VARCHAR NOT NULL,
+    measure VARCHAR NOT NULL,  -- What was seen, such as idle_optimizer. The page on health lists the measures.
+    value DOUBLE NOT NULL,  -- 0 withdraws the earlier rows.
+    layer VARCHAR,
+    detail VARCHAR  -- A name or a list of names, for the message.
 );

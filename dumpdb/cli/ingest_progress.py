@@ -31,10 +31,13 @@ def open_or_ingest(
 ) -> tuple[Database, str | None]:
     """Returns the database and the dump name that --db, --from and --dump select.
 
-    With --from (`root`), it first calls `before_ingest` and then ingests that root.
+    With --from (`root`), it first calls `before_ingest` and then ingests that root. Otherwise it brings the
+    recordings of running jobs up to date.
     """
     if root is None:
-        return Database(FileStore(database)), dump
+        db = Database(FileStore(database))
+        db.refresh()
+        return db, dump
     if dump is not None:
         raise click.UsageError("--from already chooses the dump. Leave out --dump, or --from.")
     before_ingest()

@@ -9,6 +9,7 @@ shared by the formats. None of them touches the database.
 - stored_tensor.py: where a tensor's elements are. dtypes.py has the data types, and slices.py reads part of a tensor.
 - statistics.py: the statistics columns of tensors. moments.py and _moments.c do the arithmetic.
 - protos.py: parses protobuf messages. wire.py and wire.h find fields without parsing them.
+- event_files.py: writes the files that TensorBoard reads.
 - ownership.py: whether a source file is the framework's, a library's or the user's.
 - units.py: when a unit of a layer is dead or saturated.
 """

@@ -176,11 +176,15 @@ SCHEMAS = {
         | dict.fromkeys(("trigger", "value", "variable", "variable_value", "halt", "error", "origin"), _TEXT)
         | dict.fromkeys(("ops_file", "not_replayed"), _TEXT)
         | dict.fromkeys(("is_loss", "was_updated", "is_ongoing", "is_from_peer", "may_be_resumed"), _FLAG)
-        | {"keeps_bad_gradient": _FLAG}
+        | {"keeps_bad_gradient": _FLAG, "loss": _DOUBLE, "usual_loss": _DOUBLE, "update_step": _INT}
     ),
     "samples": pa.schema(
         {"number": _INT, "sample": _INT, "dataset_index": _LONG, "loss": _DOUBLE}
-        | {"batch": _INT, "dataset": _TEXT, "fields": _TEXT}
+        | {"batch": _INT, "dataset": _TEXT, "fields": _TEXT, "step": _INT}
+    ),
+    "observations": pa.schema(
+        dict.fromkeys(("position", "worker", "step"), _INT)
+        | {"subject": _TEXT, "measure": _TEXT, "value": _DOUBLE, "layer": _TEXT, "detail": _TEXT}
     ),
     # Files whose stored rows are out of date and must be deleted, from `file_offset` on.
     "withdrawn": _schema(("path", "file_offset"), _TEXT, _LONG),

@@ -73,6 +73,19 @@ class MetricKey(NamedTuple):
     scaled_by: str | None = None  # For a gradient, the subject of the loss scale that it is still multiplied by.
 
 
+class Observation(NamedTuple):
+    """A fact about the training loop that belongs to no step's metrics, such as that an optimizer never steps.
+
+    A value of 0 withdraws the earlier observations of the same subject and measure.
+    """
+
+    subject: str
+    measure: str
+    value: float
+    layer: str | None = None
+    detail: str | None = None  # A name or a list of names, for the message.
+
+
 class RowCheck(NamedTuple):
     """Finds which row of its dataset each sample of a batch is, by running the program's code again."""
 
@@ -268,6 +281,10 @@ class Sink(Protocol):
     """The recorder's core as an adapter sees it. It receives the segments, and answers the adapter's questions."""
 
     @property
+    def steps(self) -> int:
+        """The number of training steps so far."""
+
+    @property
     def memory_limit(self) -> float:
         """The most bytes that one snapshot may keep. A segment should end before its size reaches half of this."""
 
@@ -300,6 +317,9 @@ class Sink(Protocol):
 
     def on_segment(self, segment: Segment, metrics: StepMetrics, trace: Trace | None = None) -> None:
         """Receives a segment that has run. It may replay, and raises Stopped if a spoiled job is to be stopped."""
+
+    def on_observation(self, observation: Observation) -> None:
+        """Receives a fact about the training loop for `health`. The same one may come again and again."""
 
     def on_reading_in_thread(self, subject: str, value: float) -> None:
         """Receives a metric that the program has read in an unrecorded thread. It is called in that thread."""

@@ -1,6 +1,7 @@
 """The core of the recorder for one framework. It receives each segment from the adapter, and passes it along:
 
     vitals -> triggers -> incident tracker -> investigator (replay) -> listener (SQL gives the outcome)
+           -> spike tracker -> listener
 
 It only observes. The one way in which it acts on the job is to stop it, and only if the user asked for that.
 """
@@ -12,15 +13,17 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Protocol
 
-from dumpdb.recording.adapter import Adapter, Isolation, NonFinite, Segment, Sink, Snapshot, StepMetrics
+from dumpdb.recording.adapter import Adapter, Isolation, NonFinite, Observation, Segment, Sink, Snapshot, StepMetrics
 from dumpdb.recording.coordinator import Coordinator
 from dumpdb.recording.errors import Stopped
 from dumpdb.recording.incidents.incident_log import Incident, IncidentLog
 from dumpdb.recording.incidents.investigator import Investigator
 from dumpdb.recording.incidents.saved_steps import SavedSteps
+from dumpdb.recording.incidents.spikes import SpikeTracker
 from dumpdb.recording.incidents.tracker import IncidentTracker
 from dumpdb.recording.metrics import triggers
 from dumpdb.recording.metrics.activation_stats import next_survey
+from dumpdb.recording.metrics.observations import ObservationLog
 from dumpdb.recording.metrics.state_monitor import StateMonitor
 from dumpdb.recording.metrics.thread_readings import ThreadReadings
 from dumpdb.recording.metrics.vitals import Vitals
@@ -58,6 +61,9 @@ class Listener(Protocol):
         `recording` is the prefix of the files that hold the incident. `loading_help` says how to load the last good
         state.
         """
+
+    def on_spike(self) -> None:
+        """Has a new spike reported soon. It must not hold up the job."""
 
     def on_warning(self, message: str) -> None:
         """Tells the user that the recorder sees less than it should."""
@@ -101,6 +107,8 @@ class Recorder:
         self._investigator = Investigator(
             self.adapter, self._buffer, self._log, writer, settings, self._coordinator, self._saved_steps
         )
+        self._spikes = SpikeTracker(self.adapter, self._buffer, self._log, writer, settings, self._report_spike)
+        self._observations = ObservationLog(writer)
         self.loading_help: Sequence[str] = ()  # Sentences on how to load the last good state that was saved last.
         self.injection: Injection | None = None  # Set under `dumpdb replay`.
         self._injected_at = math.inf
@@ -118,7 +126,6 @@ class Recorder:
 
     @property
     def steps(self) -> int:
-        """The number of training steps so far."""
         return self._vitals.steps
 
     @property
@@ -143,7 +150,7 @@ class Recorder:
 
     @property
     def wants_trace(self) -> bool:
-        return self._investigator.is_chosen(self._vitals.steps) or bool(
+        return self._settings.is_chosen(self._vitals.steps) or bool(
             self.injection and self.injection.is_at_failing_step
         )
 
@@ -162,6 +169,9 @@ class Recorder:
         if self.injection:
             trained = list(map(self.adapter.name_of, segment.trained))
             self.injection.after_segment(segment, metrics, trained, self.has_failed_since_injection)
+
+    def on_observation(self, observation: Observation) -> None:
+        self._observations.add(observation, self.steps)
 
     def on_reading_in_thread(self, subject: str, value: float) -> None:
         self._thread_readings.add(subject, value)
@@ -199,6 +209,7 @@ class Recorder:
             return False
         self._tracker.check_state()
         self._investigate()
+        self._spikes.release(is_ending=False)
         self._buffer.clear()
         self._take_snapshot()
         self._next_release = started + (time.perf_counter() - started) * _TIME_PER_RELEASE
@@ -235,12 +246,14 @@ class Recorder:
         self._vitals.flush()
         self._investigate()
         self._leave_ranks()
+        self._spikes.release(is_ending=True)
         self._investigator.search_input_pipeline(program_has_ended)
         self._log.write_all()
         self._buffer.clear()
 
     def abandon(self) -> None:
         """Frees the replay buffer after a fault in the recorder, and tells the other ranks not to wait for this one."""
+        self._spikes.abandon()
         self._buffer.clear()
         self._leave_ranks()
 
@@ -263,6 +276,7 @@ class Recorder:
         if trace:
             self._investigator.record_chosen_step(segment, trace)
         self._tracker.update(report)
+        self._spikes.update(report)
         is_snapshot_due = self._buffer.is_snapshot_due() or self.wants_trace or metrics.needs_snapshot
         started = time.perf_counter()
         if is_snapshot_due:
@@ -276,6 +290,10 @@ class Recorder:
         elif segment.trains and self._buffer.is_partial:
             self._buffer.rotate(self.adapter.snapshot())
         self._stop_if_spoiled()
+
+    def _report_spike(self) -> None:
+        self._writer.flush()
+        self._listener.on_spike()
 
     def _leave_ranks(self) -> None:
         """Tells the other ranks not to wait for this one to replay with them."""

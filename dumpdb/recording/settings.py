@@ -4,6 +4,8 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from dumpdb.errors import InputError
 
@@ -21,11 +23,12 @@ class Settings:
     keep_going: bool = True  # If False, a spoiled job is stopped.
     values_mb: float = VALUES_MB
     memory_mb: float | None = None  # None means MEMORY_MB, with partial snapshots of a large model.
-    health: Mapping[str, object] = field(default_factory=dict)  # The arguments of Database.health.
+    health: Mapping[str, Any] = field(default_factory=dict)  # The arguments of Database.health.
+    on_alert: str | None = None  # A shell command to start for each new incident and warning.
     replayed_step: str | None = None  # Under `dumpdb replay`, the path of the saved step to put into the program.
 
     def __post_init__(self) -> None:
-        self.chosen_steps()  # A mistake is refused before the program starts.
+        _ = self.chosen_steps  # A mistake is refused before the program starts.
 
     @property
     def window_bytes(self) -> float:
@@ -40,6 +43,15 @@ class Settings:
         """The size above which a snapshot is partial. It is small unless the user has set a memory limit."""
         return SNAPSHOT_MB * MEGABYTE if self.memory_mb is None else self.window_bytes
 
+    def threshold_of(self, rule: str, default: float) -> float:
+        """Returns the threshold that the user has given for a rule of `health`, or else `default`."""
+        return float(self.health.get("thresholds", {}).get(rule, default))
+
+    def is_chosen(self, step: int | None) -> bool:
+        """Whether the user asked for every op of a step."""
+        return bool(self.steps) and step is not None and any(step in span for span in self.chosen_steps)
+
+    @cached_property
     def chosen_steps(self) -> list[range]:
         """Parses `steps` into ranges of step numbers. Raises InputError if it is malformed."""
         if not self.steps:

@@ -19,6 +19,7 @@ from dumpdb.store.scripts import literal, quoted, script
 # The files of each folder, in the order in which they run. Each uses only the catalogue and the files before it.
 _FILES = {
     "core": "layers steps views vitals growth dataflow find graph source gradients dependencies gaps incidents samples",
+    "spike": "vitals samples spikes",
     "why": "incidents context harmless sinks harms cross_run_edges trace origins errors faults divergence root_causes "
     "cures sentences caveats rows why",
     "diff": "pairs differing_inputs step_graph",

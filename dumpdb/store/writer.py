@@ -22,7 +22,7 @@ _COMMIT_ROWS = 400_000
 _GRAPH_TABLES = {"nodes": "stored_nodes", "edges": "edges", "watches": "watches"}
 _CODE_TABLES = ("source_files", "frames", "stacks")
 _VITAL_TABLES = ("gauges", "vitals")
-_INCIDENT_TABLES = ("recordings", "incidents", "samples")
+_INCIDENT_TABLES = ("recordings", "incidents", "samples", "observations")
 _UNFINISHED_KIND = "unfinished_ingest"
 # The problem that marks a dump until its ingest's last commit: path, severity, kind and message.
 UNFINISHED = ("", "loss", _UNFINISHED_KIND, "The ingest has not finished, so runs may be missing. Run it again.")

@@ -36,7 +36,10 @@ CREATE TABLE stored_incidents (
     origin VARCHAR,
     is_from_peer BOOLEAN NOT NULL,
     ops_file VARCHAR,
-    not_replayed VARCHAR
+    not_replayed VARCHAR,
+    loss DOUBLE,
+    usual_loss DOUBLE,
+    update_step INTEGER
 );
 
 CREATE TABLE stored_samples (
@@ -47,7 +50,20 @@ CREATE TABLE stored_samples (
     loss DOUBLE,
     batch INTEGER,
     dataset VARCHAR,
-    fields JSON
+    fields JSON,
+    step INTEGER
+);
+
+CREATE TABLE stored_observations (
+    part_id INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    worker INTEGER,
+    step INTEGER NOT NULL,
+    subject VARCHAR NOT NULL,
+    measure VARCHAR NOT NULL,
+    value DOUBLE NOT NULL,
+    layer VARCHAR,
+    detail VARCHAR
 );
 
 -- Only the reader of Debugger V2 guesses edges, and which ones it guessed was not stored.

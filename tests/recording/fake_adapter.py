@@ -225,6 +225,9 @@ class Job:
         query = f"SELECT outcome FROM _core_incidents_with_facts() WHERE number = {incident.number}"
         return support.rows(support.ingest(self.directory), query)[0][0]
 
+    def on_spike(self):
+        pass
+
     def on_warning(self, message):
         self.warnings.append(message)
 

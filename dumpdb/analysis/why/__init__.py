@@ -1,9 +1,9 @@
 """Names the cause of a NaN or an infinity: runs the stages in sql/library/why/, and builds an `Explanation`.
 
-The public macro `why` joins the same three sources of rows: the origins, the incidents that show no origin, and the
-gaps of a dump that shows no harm. This module does not call it, for two reasons. The explanation needs columns that the
-macro leaves out, such as the path. And DuckDB takes longer to plan these queries than to run them on most dumps, so
-each is run only if the answer needs it, whereas the macro always plans all three.
+The public macro `why` joins the same four sources of rows: the origins, the incidents that show no origin, a spike,
+and the gaps of a dump that shows no harm. This module does not call it, for two reasons. The explanation needs columns
+that the macro leaves out, such as the path. And DuckDB takes longer to plan these queries than to run them on most
+dumps, so each is run only if the answer needs it, whereas the macro always plans all four.
 tests/analysis/test_why_in_stock_duckdb.py checks that the two give the same rows.
 """
 
@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dumpdb.analysis.health import health
+from dumpdb.analysis.spike import explain_spike
 from dumpdb.analysis.why import sample_wording, wording
 from dumpdb.analysis.why.explanation import Explanation, PathEntry
 from dumpdb.errors import InputError, NotFoundError
@@ -159,6 +160,9 @@ def _explain_dump(session: Session, question: _Question, evidence: _Evidence) ->
         explanation.gaps = session.missing_data_gaps(scope)
     elif incident is None:
         explanation = _explain_no_harm(session, tensor, scope, set_aside)
+    elif spike := explain_spike(session, scope.dump, incident):
+        explanation = Explanation([spike.row], f"{spike.row.cause}.")
+        explanation.sample_lines = spike.sample_lines
     else:
         return None
     if explanation.has_verdict and not explanation.is_harmed:

@@ -6,12 +6,12 @@ A sample's own texts appear only in `sample_lines`, which the report leaves out.
 import json
 from typing import Any
 
+from dumpdb.analysis.sample_text import listed_fields, rows_of_batch
 from dumpdb.query.rows import Row
 from dumpdb.query.session import Session
 
 _FAULTS_OF_THE_UPDATE = ("float16_optimizer_state", "invalid_learning_rate", "large_update", "unconstrained_parameter")
 _SIZES = ("magnitude", "others")
-_MOST_ROWS = 16  # Of a batch, that are listed.
 
 
 def bad_input(verdict: Row) -> str:
@@ -64,12 +64,11 @@ def sample_lines(session: Session, verdict: Row) -> list[str]:
     )
     lines = []
     if index is None:
-        lines += _rows_of_batch([row for row in samples if row.dataset_index is not None])
+        lines += rows_of_batch(samples)
     place = sample, index
     own = [row for row in samples if sample is not None and (row.sample, row.dataset_index) == place]
     if len(own) == 1 and own[0].fields:
-        fields = json.loads(own[0].fields)
-        lines.append(f"Sample {sample} has " + ", ".join(_field(*pair) for pair in fields.items()) + ".")
+        lines.append(f"Sample {sample} has {listed_fields(own[0].fields)}.")
     return lines
 
 
@@ -94,19 +93,3 @@ def _unusual_input(facts: dict[str, Any]) -> str | None:
     if "blank_input" in facts:
         return f"input `{facts['blank_input']}` is all {facts.get('blank_value', 'zeros')}"
     return None
-
-
-def _rows_of_batch(samples: list[Row]) -> list[str]:
-    lines = []
-    for dataset in dict.fromkeys(row.dataset for row in samples):
-        indexes = list(dict.fromkeys(row.dataset_index for row in samples if row.dataset == dataset))
-        listed = ", ".join(map(str, indexes[:_MOST_ROWS]))
-        more = f" and {len(indexes) - _MOST_ROWS:,} more" if len(indexes) > _MOST_ROWS else ""
-        noun = "row" if len(indexes) == 1 else "rows"
-        lines.append(f"The batch holds {noun} {listed}{more} of the dataset `{dataset}`; see the view samples.")
-    return lines[:_MOST_ROWS]
-
-
-def _field(name: str, value: object) -> str:
-    """Formats a field. One that is named by a number is that item of a tuple."""
-    return f"{f'[{name}]' if name.isdigit() else name} = {value!r}"

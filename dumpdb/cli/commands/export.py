@@ -11,7 +11,7 @@ from dumpdb.database import Database
 
 
 @cli.command()
-@click.argument("directory", metavar="DIR")
+@click.argument("directory", metavar="[DIR]", required=False)
 @click.option(
     "--as",
     "kind",
@@ -21,27 +21,40 @@ from dumpdb.database import Database
     help="Write tables as Parquet, or tensor values as .npy files.",
 )
 @click.option("--partition", is_flag=True, help="Split the table `data` into DIR/data/dump=NAME/run=N/data.parquet.")
+@click.option(
+    "--tensorboard",
+    metavar="DIR",
+    help="Write the vitals as scalars, and incidents and warnings as text, for TensorBoard.",
+)
 @options.tensor_selection
 @options.rows_in_scope
 def export(
-    directory: str,
+    directory: str | None,
     kind: str,
     partition: bool,
+    tensorboard: str | None,
     db: Database,
     output_format: str,
     dump: str | None,
     run: int | None,
     **selection: Any,
 ) -> None:
-    """Write the tables as Parquet, or tensors as .npy files.
+    """Write the tables as Parquet, tensors as .npy files, or a training for TensorBoard.
 
     Each table becomes DIR/<table>.parquet. For Parquet, DIR may be an s3://, gs:// or hdfs:// URL.
 
     With --as npy, the options of lt select the tensors, and DIR/tensors.csv lists the tensor in each file.
     """
+    if (directory is None) == (tensorboard is None):
+        raise click.UsageError("Give either DIR, or --tensorboard DIR.")
+    if tensorboard is not None and (kind == "npy" or partition or run is not None or any(selection.values())):
+        raise click.UsageError("Only --dump narrows --tensorboard. Leave out the other options.")
     if kind == "npy" and partition:
         raise click.UsageError("--partition is for Parquet. Leave it out with --as npy.")
-    if kind == "npy":
+    db.refresh()
+    if directory is None:
+        print_answer(db.export_tensorboard(str(tensorboard), dump=dump), output_format)
+    elif kind == "npy":
         written = db.export_npy(directory, dump=dump, run=run, **selection)
         print_answer(written, output_format, ["file", "run", "tensor_name", "dtype", "shape"])
     elif any(selection.values()):

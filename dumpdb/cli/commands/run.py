@@ -46,6 +46,11 @@ _PYTHON_SCRIPT = re.compile(rb"#!(/bin/sh\n'''exec' )?.*python")
     help=f"Memory limit for snapshots and saved batches, in MB.  [default: {MEMORY_MB}, with no snapshot above "
     f"{SNAPSHOT_MB}]",
 )
+@click.option(
+    "--on-alert",
+    metavar="COMMAND",
+    help="Start this shell command for each new incident and warning, with the row as JSON on its standard input.",
+)
 @options.health_rules
 @click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARGS]...")
 @click.pass_obj
@@ -59,6 +64,7 @@ def run(
     keep_going: bool,
     values_mb: float,
     memory_mb: float | None,
+    on_alert: str | None,
     **health: Any,
 ) -> None:
     """Run a training program unchanged, and name the cause if it fails.
@@ -74,7 +80,7 @@ def run(
 
     started = now()
     database = os.path.abspath(database)
-    settings = Settings(steps, keep_going, values_mb, memory_mb, health_arguments(**health))
+    settings = Settings(steps, keep_going, values_mb, memory_mb, health_arguments(**health), on_alert)
     program = _resolve_command(program)
     name = _program_name(program)
     requested = Path(os.path.abspath(out or f"dumps/{name}"))

@@ -35,7 +35,8 @@ class JournalContents:
     command: list[str] | None = None
     error: str | None = None  # The error that ended the program, if any.
     incidents: dict[int, dict[str, Any]] = field(default_factory=dict)  # The latest event of each, by its number.
-    tables: dict[str, pa.Table] = field(default_factory=dict)  # The recording, its incidents and their samples.
+    observations: list[tuple[int, str, str, float, str | None, str | None]] = field(default_factory=list)
+    tables: dict[str, pa.Table] = field(default_factory=dict)  # Those of `_incident_tables`.
 
     def _apply(self, path: str, event: str, content: Any) -> None:
         """Updates the state with one event, and ignores an event that it does not know. `path` is the journal's."""
@@ -52,6 +53,9 @@ class JournalContents:
             self.incidents[int(content["number"])] = content
         elif event == "dismissal":
             del self.incidents[content["number"]]
+        elif event == "observation":
+            fact = int(content["step"]), str(content["subject"]), str(content["measure"]), float(content["value"])
+            self.observations.append((*fact, content["layer"], content["detail"]))
         elif event == "sheet":
             sheet = int(content["sheet_id"]), int(content.get("training", 0))
             self.gauges += [
@@ -98,13 +102,15 @@ def _as_json(fields: Any) -> str | None:
 
 
 def _incident_tables(journal: JournalContents, name: str) -> dict[str, pa.Table]:
-    """Builds the tables `recordings`, `incidents` and `samples` for the recording called `name`."""
+    """Builds the tables `recordings`, `incidents`, `samples` and `observations` for the recording called `name`."""
     incidents, samples = [], []
     for number, facts in journal.incidents.items():
         ops_file = None if facts["run"] is None else layout.ops_file(name, facts["run"])
         incidents.append(facts | {"worker": journal.worker, "ops_file": ops_file})
-        for *known, fields in journal.samples.get(facts["run"]) or facts["samples"]:
-            samples.append((number, *known, _as_json(fields)))
+        for position, index, loss, batch, dataset, fields, *step in (
+            journal.samples.get(facts["run"]) or facts["samples"]
+        ):
+            samples.append((number, position, index, loss, batch, dataset, _as_json(fields), next(iter(step), None)))
         if any(facts[column] is None for column in _REQUIRED_FACTS):
             raise ValueError(facts)
     recording = journal.requested, journal.started, journal.command, journal.error, *journal.group
@@ -113,4 +119,7 @@ def _incident_tables(journal: JournalContents, name: str) -> dict[str, pa.Table]
         "recordings": table("recordings", [recording]),
         "incidents": table("incidents", [[facts.get(column) for column in columns] for facts in incidents]),
         "samples": table("samples", samples),
+        "observations": table(
+            "observations", ((position, journal.worker, *row) for position, row in enumerate(journal.observations))
+        ),
     }

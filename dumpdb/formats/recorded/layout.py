@@ -10,9 +10,10 @@ DEBUG_OP = "RECORDED"  # The `debug_op` of every recorded tensor.
 
 JOURNAL, VITALS = "journal.arrows", "vitals.arrows"
 LAST_GOOD, CLAIM_FILE, VERDICT_FILE, REPLAY_FILE = "last_good", "job.json", "verdict.json", "replay.json"
+ALERTS_FILE = "alerts.jsonl"
 # Matches the files that an ingest reads. The group is the recording's name.
 FILE = re.compile(r"(?:.*/)?(rec-[0-9a-f]+(?:-w[0-9]+)?)\.(?:journal|vitals|(?:ops|values)-[0-9]+)\.arrows", re.DOTALL)
-_JSON_FILES = "|".join(map(re.escape, (CLAIM_FILE, VERDICT_FILE, REPLAY_FILE)))
+_JSON_FILES = "|".join(map(re.escape, (CLAIM_FILE, VERDICT_FILE, REPLAY_FILE, ALERTS_FILE)))
 _SAVED_STEP = r"rec-[^/]+\.step-[0-9]+\.(?:json|draft|[^/]+\.safetensors)"
 # Matches the files that belong to a recording but that an ingest does not read.
 OTHER_FILE = re.compile(rf"(?:.*/)?(?:{LAST_GOOD}[^/]*\.(?:h5|npz|pt)|{_JSON_FILES}|{_SAVED_STEP})", re.DOTALL)

@@ -13,6 +13,7 @@ import numpy as np
 
 from dumpdb.recording.adapter import MetricKey
 
+FIRST_STEP_OF_UNDERFLOW = 9  # Before it a second moment is still building up, so its zeros are not counted.
 _LEAST_SAFE_DIVISOR = 1e-4
 # How the name of a second moment ends, as in exp_avg_sq, square_avg, exp_avg_var and Keras's dense_kernel_velocity.
 _SECOND_MOMENT = re.compile(
@@ -44,7 +45,7 @@ def _is_at_risk_in_torch(optimizer: Any) -> bool:
         for parameter in group["params"]:
             # `state` is a defaultdict, to which indexing would add an entry.
             state = optimizer.state.get(parameter) if _is_float16(parameter) else None
-            if isinstance(state, dict) and any(_is_float16_moment(name, value) for name, value in state.items()):
+            if isinstance(state, dict) and any(is_float16_moment(name, value) for name, value in state.items()):
                 return True
     return False
 
@@ -53,7 +54,7 @@ def _is_at_risk_in_keras(optimizer: Any) -> bool:
     epsilon = getattr(optimizer, "epsilon", None)
     adds_under_root = _is_a(optimizer, "RMSprop", "Adagrad", "Adadelta")
     return _is_too_small(epsilon, adds_under_root, getattr(optimizer, "initial_accumulator_value", None)) and any(
-        _is_float16_moment(variable.name, variable) for variable in optimizer.variables
+        is_float16_moment(variable.name, variable) for variable in optimizer.variables
     )
 
 
@@ -76,7 +77,8 @@ def _root_in_float16(number: float) -> float:
         return math.sqrt(abs(float(np.float16(number))))
 
 
-def _is_float16_moment(name: Any, value: Any) -> bool:
+def is_float16_moment(name: Any, value: Any) -> bool:
+    """Whether a part of an optimizer's state is a second moment in float16."""
     return _is_float16(value) and _SECOND_MOMENT.search(str(name)) is not None
 
 

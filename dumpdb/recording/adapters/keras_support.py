@@ -1,5 +1,6 @@
 """Keras helpers that the adapters of all back ends share. This module imports neither Keras nor a back end."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dumpdb.recording.adapter import Sink
+from dumpdb.recording.adapters import layer_lists
 from dumpdb.recording.hooks.patching import Hook, Patches
 
 # Matches `path:function` for the functions of Keras that a user knows by name.
@@ -44,6 +46,24 @@ def hook_loading(patches: Patches, saving_lib: Any, sink: Sink) -> None:
     """Tells the core when Keras loads weights or a whole model. Both go through one function of `saving_lib`."""
     if hasattr(saving_lib, "_load_state"):
         patches.wrap(saving_lib, "_load_state", before=lambda *_, **__: sink.on_checkpoint_loaded())
+
+
+def report_frozen_layers(model: Any, sink: Sink) -> None:
+    """Reports the outermost layers of a Keras model that are frozen, if it has any."""
+
+    def frozen_in(layer: Any) -> Iterable[Any]:
+        if not layer.trainable:
+            return [layer] if layer.weights else []
+        return [
+            found for part in layer._flatten_layers(include_self=False, recursive=False) for found in frozen_in(part)
+        ]
+
+    def size_of(weights: Iterable[Any]) -> int:
+        return sum(math.prod(weight.shape) for weight in {id(weight): weight for weight in weights}.values())
+
+    if frozen := list(frozen_in(model)):
+        share = size_of(weight for layer in frozen for weight in layer.weights) / max(size_of(model.weights), 1)
+        sink.on_observation(layer_lists.frozen_layers([layer.name for layer in frozen], share))
 
 
 def keras_variables_of(model: Any) -> list[Any]:

@@ -47,6 +47,9 @@ class Incident:
     is_from_peer: bool = False
     run: int | None = None
     not_replayed: str | None = None
+    loss: float | None = None
+    usual_loss: float | None = None
+    update_step: int | None = None
     is_ongoing: bool = True
     repeats: int = 0
     number: int = -1
@@ -128,16 +131,24 @@ class IncidentLog:
         """Makes an episode an incident of its own. Its steps stop counting as repeats of an earlier incident."""
         if not episode.is_own_incident:
             self._counts[episode.own_incident.trigger] += 1
-            episode.own_incident.number = next(self._numbers)
-            self.incidents.append(episode.own_incident)
+            self.add(episode.own_incident)
             self._count_towards(episode, episode.own_incident)
+
+    def add(self, incident: Incident) -> None:
+        """Numbers a new incident. The caller writes it."""
+        incident.number = next(self._numbers)
+        self.incidents.append(incident)
+
+    def add_repeats(self, incident: Incident, count: int) -> None:
+        """Counts more steps towards an incident."""
+        incident.repeats += count
+        self._write_throttled(incident)
 
     def repeat(self, episode: Episode) -> None:
         """Counts one more step or reading in an episode."""
         episode.length += 1
         if episode.incident:
-            episode.incident.repeats += 1
-            self._write_throttled(episode.incident)
+            self.add_repeats(episode.incident, 1)
 
     def close(self, episode: Episode) -> None:
         """Notes that an episode has ended, and frees its snapshot."""
@@ -185,7 +196,7 @@ class IncidentLog:
     def write(self, incident: Incident) -> None:
         """Writes an incident's current facts to the journal, where they supersede its earlier ones."""
         incident.is_ongoing = any(episode.incident is incident for episode in self._open)
-        if incident.run is not None:  # The run has the samples, and knows more of them.
+        if incident.origin:  # Its replay's run has the samples, and knows more of them.
             incident.samples = ()
         self._writer.log_event("incident", **asdict(incident))
 

@@ -7,22 +7,19 @@ step* is a step that the user asked to have recorded op by op.
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
 
 from dumpdb.recording.adapter import Adapter, Isolation, NonFinite, Segment
 from dumpdb.recording.coordinator import Coordinator
 from dumpdb.recording.errors import UnreplayableError
-from dumpdb.recording.hooks import signals
 from dumpdb.recording.incidents.incident_log import Episode, IncidentLog
 from dumpdb.recording.incidents.saved_steps import SavedSteps
 from dumpdb.recording.incidents.tracker import EpisodeChange
 from dumpdb.recording.replay import sandbox
 from dumpdb.recording.replay.buffer import ReplayBuffer, ReplayWindow
-from dumpdb.recording.replay.fork import run_in_fork
 from dumpdb.recording.replay.investigation import (
     InvestigationRequest,
     InvestigationResult,
@@ -30,6 +27,7 @@ from dumpdb.recording.replay.investigation import (
     position_of,
     without_replay,
 )
+from dumpdb.recording.replay.isolation import run_isolated
 from dumpdb.recording.replay.row_checks import check_rows
 from dumpdb.recording.replay.traced_replay import TracedSegment, trace_step
 from dumpdb.recording.settings import MEGABYTE, Settings
@@ -38,8 +36,6 @@ from dumpdb.recording.trace.provenance import OriginKind
 from dumpdb.recording.trace.recording_writer import RecordingWriter, WrittenRun
 from dumpdb.recording.trace.run_writer import write_run
 from dumpdb.recording.trace.value_cache import ValueCache
-
-Result = TypeVar("Result")
 
 LOST_AFTER_SECONDS = 600  # A job that has trained on spoiled weights for this long counts as unrecoverable.
 _MAX_PENDING_REPLAYS = 8
@@ -84,11 +80,9 @@ class Investigator:
         self._writer = writer
         self._settings = settings
         self._coordinator = coordinator
-        self._chosen_steps = settings.chosen_steps()
         self._pending: dict[Episode, _PendingReplay] = {}
         self._barrier_counts: Counter[int] = Counter()  # How often the ranks have met to replay each step.
         self._escalated: list[Episode] = []  # Episodes that have got worse since they were last reported.
-        self._values_left = settings.values_mb * MEGABYTE  # In bytes.
         self._runs_by_step: dict[int | None, WrittenRun] = {}
         self._chosen_runs: dict[int | None, WrittenRun] = {}
         # An episode that a bad batch caused, with its trace and its run, for `search_input_pipeline`.
@@ -98,6 +92,11 @@ class Investigator:
     def has_work(self) -> bool:
         """Whether any episode waits for a replay, or has got worse since it was reported."""
         return bool(self._pending or self._escalated)
+
+    @property
+    def _values_left(self) -> float:
+        """The bytes of tensor values that may still be written."""
+        return self._settings.values_mb * MEGABYTE - self._writer.value_bytes
 
     def enqueue(self, change: EpisodeChange) -> None:
         """Queues a new episode for a replay, with the current windows, or an escalated episode for another report."""
@@ -137,10 +136,6 @@ class Investigator:
         self._trim_pending()
         return None
 
-    def is_chosen(self, step: int) -> bool:
-        """Whether the user asked for every op of a step."""
-        return bool(self._chosen_steps) and any(step in span for span in self._chosen_steps)
-
     def trace_for_chosen_step(self) -> Trace:
         """Returns an empty trace for a step that the user chose. Half of `values_mb` stays reserved for incidents."""
         budget = self._values_left - self._settings.values_mb * MEGABYTE / 2
@@ -153,7 +148,7 @@ class Investigator:
         windows: Sequence[ReplayWindow] = self._buffer.history()
         if step in self._runs_by_step:
             return
-        later_steps = sum(len(range(max(span.start, step + 1), span.stop)) for span in self._chosen_steps)
+        later_steps = sum(len(range(max(span.start, step + 1), span.stop)) for span in self._settings.chosen_steps)
 
         def record() -> WrittenRun:
             trace = live_trace or self.trace_for_chosen_step()
@@ -167,7 +162,7 @@ class Investigator:
             if not (windows or live_trace):
                 raise UnreplayableError("the variables are too large for a snapshot within --memory-mb")
             windows = self._agree_on_windows(windows, segment)
-            run = self._run_isolated(record)
+            run = run_isolated(self._adapter, self._writer, record)
         except Exception as error:  # The vitals go on, whatever went wrong with the replay.
             files.delete()
             self._writer.log_gap("not_replayed", f"The ops of a chosen step could not be measured: {error}.")
@@ -261,7 +256,7 @@ class Investigator:
         try:
             request.windows = self._agree_on_windows(request.windows, request.segment)
             self._check_rows(request.windows, request.segment)
-            result = self._run_isolated(partial(investigate, self._adapter, request))
+            result = run_isolated(self._adapter, self._writer, partial(investigate, self._adapter, request))
         except UnreplayableError as error:
             result = self._from_snapshots(request, f"It cannot be run again: {error}.")
         finally:
@@ -336,7 +331,6 @@ class Investigator:
     def _add_run(self, run: WrittenRun) -> None:
         self._writer.add_run(run)
         self._runs_by_step[run.step] = run
-        self._values_left -= run.value_bytes
 
     def _request_for(
         self, episode: Episode, windows: Sequence[ReplayWindow], segment: Segment | None
@@ -365,7 +359,9 @@ class Investigator:
         """Finds and saves the last good state without a replay. `reason` says why there is no replay."""
         if request.windows and (request.weights_path or request.wants_state or request.save_step):
             with suppress(UnreplayableError):
-                return self._run_isolated(partial(without_replay, self._adapter, request, reason))
+                return run_isolated(
+                    self._adapter, self._writer, partial(without_replay, self._adapter, request, reason)
+                )
         return InvestigationResult(failure=reason)
 
     def _note_saved(self, episode: Episode, result: InvestigationResult, windows: Sequence[ReplayWindow]) -> None:
@@ -378,19 +374,6 @@ class Investigator:
         if result.loading_help:
             self.loading_help = result.loading_help
             episode.has_saved_weights = True
-
-    def _run_isolated(self, work: Callable[[], Result]) -> Result:
-        """Runs `work`, which may run the program's own code, with as much isolation as the adapter allows."""
-        isolation = self._adapter.isolation()
-        if isolation is Isolation.FORK:
-            return run_in_fork(
-                partial(_in_fork, self._adapter.before_fork(), work), self._writer.directory, self._writer.lock
-            )
-        if isolation is Isolation.NOT_NEEDED:
-            with signals.interruptible():
-                return work()
-        with sandbox.muted(self._writer.directory, all_threads=False):
-            return work()
 
     def _trim_pending(self) -> None:
         """Cuts each pending replay to its last window, and drops the least important replays until the rest fit."""
@@ -432,12 +415,3 @@ def _size_of(replays: dict[Episode, _PendingReplay]) -> int:
             key = id(window.snapshot)
             largest[key] = max(largest.get(key, 0), window.nbytes)
     return sum(largest.values())
-
-
-def _in_fork(prepare: Callable[[], None], work: Callable[[], Result]) -> Result:
-    """Runs inside the forked process: calls `prepare` and `work`, and strips what cannot be pickled from the result."""
-    prepare()
-    result = work()
-    if isinstance(result, InvestigationResult):
-        result.traced = None  # It holds the framework's objects, which cannot be sent back.
-    return result

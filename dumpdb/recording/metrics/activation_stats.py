@@ -13,6 +13,7 @@ from dumpdb.recording.adapter import MetricKey
 
 _MAX_STEPS_BETWEEN_SURVEYS = 100
 GRADIENT = "gradient"
+ATTENTION = "attention"
 
 
 class ActivationSite(NamedTuple):
@@ -20,7 +21,9 @@ class ActivationSite(NamedTuple):
 
     subject: str
     layer: str | None
-    curve: str  # The activation function, as in the column `op_kinds.curve`, or GRADIENT for a gradient in float16.
+    # The activation function, as in the column `op_kinds.curve`; GRADIENT for a gradient in float16; or ATTENTION for
+    # the logits of a softmax with three axes or more.
+    curve: str
     limit: float  # The largest value of its dtype.
 
 
@@ -34,7 +37,8 @@ def survey_metrics(measured: Iterable[tuple[ActivationSite, Sequence[float] | No
 
     `measured` has the tensors in the order of execution, each with four numbers: its magnitude and its counts of idle
     units, units and samples. The magnitude is the greatest absolute value, or for a gradient the root mean square of
-    the elements that are not zero. A tensor that could not be measured has None in place of the numbers.
+    the elements that are not zero, or for attention the greatest logit. A tensor that could not be measured has None in
+    place of the numbers.
     """
     metrics: dict[MetricKey, float] = {}
     pending: list[tuple[ActivationSite, float, float]] = []  # Activations that no linear layer has followed yet.
@@ -56,14 +60,20 @@ def survey_metrics(measured: Iterable[tuple[ActivationSite, Sequence[float] | No
         if site.curve == GRADIENT:
             keep_worst(site, "float16_gradient", magnitude, lowest_is_worst=True)
             continue
+        if site.curve == ATTENTION:
+            pending.append((site, magnitude, units))
+            continue
         keep_worst(site, "output_max", magnitude)
         keep_worst(site, "headroom", math.log2(site.limit) - math.log2(max(magnitude, 1)), lowest_is_worst=True)
         if site.curve in IDLE_KINDS and samples >= FEWEST_SAMPLES:
             pending.append((site, idle, units))
         # Only hidden layers count: the last activation is a prediction, which may rightly be saturated.
         while site.curve == "linear" and pending:
-            hidden, idle, units = pending.pop(0)
+            hidden, number, units = pending.pop(0)
+            if hidden.curve == ATTENTION:
+                keep_worst(hidden, "attention_logit", number)
+                continue
             kind = IDLE_KINDS[hidden.curve]
-            if keep_worst(hidden, f"{kind}_share", idle / units):
-                metrics[MetricKey(hidden.subject, f"{kind}_units", hidden.layer)] = idle
+            if keep_worst(hidden, f"{kind}_share", number / units):
+                metrics[MetricKey(hidden.subject, f"{kind}_units", hidden.layer)] = number
     return metrics

@@ -3,7 +3,9 @@
 It adds up shards, takes the roots of sums of squares, and divides gradients by their loss scale.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,20 @@ _WITHOUT_LOW_BYTE = 0xFFFFFF00
 _RECENT_STEPS = 10
 
 
+@dataclass(slots=True)
+class StepTotals:
+    """A training step in a few numbers, over all its variables."""
+
+    training: int
+    step: int
+    loss: float
+    gradient: float  # The norm of the unscaled gradients. It is infinite if any is bad.
+    update: float  # The norm of the update.
+    rate: float  # The highest learning rate.
+    has_loader: bool  # Whether a loader or `fit` gave the batch.
+    is_fresh_start: bool  # Whether it is the first step of a `fit` or of an optimizer.
+
+
 class MetricLayout:
     """Maps an adapter's raw numbers to columns of readings, for all steps that report the same metric keys.
 
@@ -25,6 +41,10 @@ class MetricLayout:
 
     def __init__(self, layout_id: int, keys: Sequence[MetricKey]) -> None:
         self.id = layout_id
+        self.training: int | None = None  # The number of the training. It is set when the first step is stored.
+        self._raw_positions: dict[str, list[int]] = {}  # Of an adapter's numbers, by their measure.
+        for position, key in enumerate(keys):
+            self._raw_positions.setdefault(key.measure, []).append(position)
         distinct = {(key.subject, key.measure): key for key in keys}
         # One for each reading. Results come last, since they are not stored.
         self.keys = sorted(distinct.values(), key=lambda key: key.measure == RESULT)
@@ -53,6 +73,20 @@ class MetricLayout:
     def has_loss_scale(self) -> bool:
         return bool(self._scaled)
 
+    def has(self, measure: str) -> bool:
+        return measure in self._raw_positions
+
+    def total(self, measure: str, numbers: Sequence[float]) -> float:
+        """Returns the sum of one step's numbers of a measure. For a norm it is the norm over all variables."""
+        total = sum(map(numbers.__getitem__, self._raw_positions.get(measure, ())))
+        if measure not in NORMS:
+            return total
+        return math.sqrt(total) if total >= 0 else math.inf
+
+    def greatest(self, measure: str, numbers: Sequence[float]) -> float:
+        """Returns the greatest of one step's numbers of a measure, or 0 if it has none."""
+        return max(map(numbers.__getitem__, self._raw_positions.get(measure, ())), default=0)
+
     def readings(self, numbers: NDArray[Any]) -> NDArray[np.float64]:
         """Returns a row of readings for each row of an adapter's numbers."""
         with np.errstate(all="ignore"):
@@ -77,10 +111,6 @@ class MetricLayout:
         """Returns the subject, measure and layer of each stored reading."""
         columns = [(key.subject, key.measure, key.layer) for key in self.keys if key.measure != RESULT]
         return [*columns, ("update", "skipped", None)]
-
-    def loss_in(self, numbers: NDArray[Any]) -> float:
-        """Returns the sum of the magnitudes of one step's losses."""
-        return float(np.abs(self.readings(numbers[None])[0, self.measures == "loss"]).sum())
 
     def levels(self, rows: NDArray[np.float32]) -> dict[str, float]:
         """Returns the greatest loss and the greatest norm of each kind in the last _RECENT_STEPS of `rows`."""

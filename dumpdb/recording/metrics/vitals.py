@@ -2,18 +2,17 @@
 
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dumpdb.recording.adapter import RESULT, MetricKey, NonFinite, Segment, StepMetrics
 from dumpdb.recording.metrics.global_steps import GlobalSteps
 from dumpdb.recording.metrics.growth import NEW_TASK_FACTOR
-from dumpdb.recording.metrics.metric_layout import MetricLayout
+from dumpdb.recording.metrics.metric_layout import MetricLayout, StepTotals
 from dumpdb.recording.trace.journal_writer import now
 from dumpdb.recording.trace.recording_writer import MetricRow, RecordingWriter
 
@@ -35,6 +34,7 @@ class StepReport:
     bad_updates: Mapping[str, NonFinite] = field(default_factory=dict)
     is_skipped: bool = False  # The loss or a gradient is bad, and no variable was changed.
     is_dummy: bool = False  # The program has replaced a loss that it rejected by one that gives no gradient.
+    totals: StepTotals | None = None  # Set for a training step that has a loss.
 
     @property
     def learns(self) -> bool:
@@ -56,12 +56,11 @@ class Vitals:
         self._writer = writer
         self._layouts: dict[tuple[MetricKey, ...], MetricLayout] = {}
         self._latest: tuple[tuple[MetricKey, ...], MetricLayout] | None = None
-        self._written_layouts: set[int] = set()
         self._layout_ids = itertools.count()
         self._provisional: MetricRow | None = None  # The last step, while the adapter may still fill in numbers.
+        self._provisional_totals: StepTotals | None = None
+        self._last_counts: dict[int, int | None] = {}  # The latest global step of each training.
         self._trainings = _TrainingNumbers()
-        # The raw numbers of the last few steps.
-        self._recent: deque[tuple[MetricLayout, NDArray[Any]]] = deque(maxlen=3)
         self._has_rejected = False  # Whether the program has rejected a loss since the last step.
 
     def add(self, segment: Segment, metrics: StepMetrics) -> StepReport:
@@ -77,7 +76,8 @@ class Vitals:
         segment.trained, segment.calls_optimizer = layout.variables, layout.has_update
         report = StepReport(segment, metrics, layout)
         # Quicker than NumPy, whose code the step has driven out of the processor's cache.
-        total = sum(metrics.values.tolist())
+        numbers = metrics.values.tolist()
+        total = sum(numbers)
         if not math.isfinite(total):
             _note_bad_readings(report, layout)
         # A gradient whose square overflows can make Adam's state infinite while the update stays finite.
@@ -89,14 +89,20 @@ class Vitals:
                 gradients = metrics.values[layout.measures == "gradient_norm"]
                 report.is_dummy = not gradients.any() and (gradients.size > 0 or not layout.variables)
             self._has_rejected = False
-            self._store(segment, layout, metrics, report.is_skipped)
+            training = self._training_of(layout, numbers)
+            if layout.has("loss"):
+                report.totals = self._totals_of(segment, training, layout, numbers)
+                self._trainings.recent_losses[training].append(abs(report.totals.loss))
+            self._store(report, layout)
         return report
 
     def flush(self) -> None:
         """Passes the last step to the writer, if it was held back because the adapter was still filling in numbers."""
-        if self._provisional:
-            self._writer.add_step(self._provisional)
-            self._provisional = None
+        if row := self._provisional:
+            if totals := self._provisional_totals:
+                totals.update = row.layout.total("update_norm", row.numbers.tolist())
+            self._writer.add_step(row)
+            self._provisional = self._provisional_totals = None
 
     def _layout_of(self, keys: tuple[MetricKey, ...]) -> MetricLayout:
         """Returns the layout for some keys, from a least-recently-used cache."""
@@ -109,19 +115,38 @@ class Vitals:
             self._latest = keys, layout
         return self._latest[1]
 
-    def _store(self, segment: Segment, layout: MetricLayout, metrics: StepMetrics, is_skipped: bool) -> None:
-        numbers = metrics.values
-        if layout.id not in self._written_layouts:
-            self._written_layouts.add(layout.id)
-            loss_before = max((earlier.loss_in(row) for earlier, row in self._recent), default=math.inf)
-            has_loss_jumped = layout.loss_in(numbers) > NEW_TASK_FACTOR * loss_before
-            training = self._trainings.number_of(layout, has_loss_jumped)
-            self._writer.log_event("sheet", sheet_id=layout.id, training=training, gauges=layout.stored_columns())
-        self._recent.append((layout, numbers))
-        self._provisional = MetricRow(
-            self.steps, segment.epoch, segment.batch, now(), segment.global_step, layout, numbers, is_skipped
+    def _training_of(self, layout: MetricLayout, numbers: list[float]) -> int:
+        """Returns the number of a step's training. A layout's first step decides it, and enters it in the journal."""
+        if layout.training is None:
+            layout.training = self._trainings.number_of(layout, layout.total("loss", numbers))
+            self._writer.log_event(
+                "sheet", sheet_id=layout.id, training=layout.training, gauges=layout.stored_columns()
+            )
+        return layout.training
+
+    def _totals_of(self, segment: Segment, training: int, layout: MetricLayout, numbers: list[float]) -> StepTotals:
+        count, last_count = segment.global_step, self._last_counts.get(training)
+        self._last_counts[training] = count
+        has_new_count = count is not None and last_count is not None and count < last_count
+        return StepTotals(
+            training,
+            self.steps,
+            layout.total("loss", numbers),
+            layout.total("gradient_norm", numbers) / (layout.greatest("loss_scale", numbers) or 1),
+            layout.total("update_norm", numbers),
+            layout.greatest("learning_rate", numbers),
+            has_loader=segment.epoch is not None,
+            is_fresh_start=has_new_count or (segment.epoch == 0 and segment.batch == 0),
         )
-        if not metrics.is_provisional:
+
+    def _store(self, report: StepReport, layout: MetricLayout) -> None:
+        segment, numbers = report.segment, report.metrics.values
+        self._provisional = MetricRow(
+            self.steps, segment.epoch, segment.batch, now(), segment.global_step, layout, numbers, report.is_skipped
+        )
+        if report.metrics.is_provisional:
+            self._provisional_totals = report.totals
+        else:
             self.flush()
         self.steps += 1
 
@@ -154,11 +179,14 @@ class _TrainingNumbers:
 
     def __init__(self) -> None:
         self._numbers: dict[frozenset[str | None], int] = {}  # By a set of variables, and by a set of optimizers.
+        self.recent_losses: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=3))  # Of each training.
         self._new = itertools.count()
 
-    def number_of(self, layout: MetricLayout, has_loss_jumped: bool) -> int:
-        """Returns the number of the training that steps with this layout belong to."""
+    def number_of(self, layout: MetricLayout, loss: float) -> int:
+        """Returns the number of the training that steps with this layout belong to. `loss` is the first one's."""
         optimizers = frozenset(key.variable for key in layout.keys if key.measure == "learning_rate")
+        earlier_losses = self.recent_losses.get(self._numbers.get(layout.variables, -1), ())
+        has_loss_jumped = abs(loss) > NEW_TASK_FACTOR * max(earlier_losses, default=math.inf)
         if optimizers in self._numbers:
             self._numbers[layout.variables] = self._numbers[optimizers]
         elif layout.variables not in self._numbers or (optimizers and has_loss_jumped):

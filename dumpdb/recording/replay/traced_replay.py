@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dumpdb.recording.adapter import Adapter, NonFinite, Replayer, Segment, Snapshot
 from dumpdb.recording.errors import UnreplayableError
 from dumpdb.recording.replay.buffer import ReplayWindow
-from dumpdb.recording.trace.ops import Trace
+from dumpdb.recording.trace.ops import Trace, TracePurpose
 from dumpdb.recording.trace.value_cache import ValueCache
 
 
@@ -41,7 +41,7 @@ def trace_failure(
     segments = segments[: segments.index(failing) + 1]
     to_trace = _with_producers(adapter, segments)
     previous = _step_before(segments[: segments.index(to_trace[0])], first_step)
-    trace = Trace(cache, adapter.host_device, is_failing=True)
+    trace = Trace(cache, adapter.host_device, TracePurpose.FAILURE)
     step_before = start = None
     for window in windows:
         wanted = [index for index, segment in enumerate(window.segments) if segment is previous or segment in to_trace]

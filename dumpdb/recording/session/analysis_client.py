@@ -36,6 +36,8 @@ class AnalysisRequest:
     incident: tuple[str, int] | None = None  # The name of its recording's files, and its number there.
     health: Mapping[str, object] | None = None  # The arguments of Database.health, if that is to be asked.
     is_urgent: bool = False  # The job is waiting, so the worker must not wait for the database.
+    wants_alerts: bool = False
+    is_final: bool = False  # The recording has ended, so no incident will be withdrawn.
 
 
 class HealthFinding(NamedTuple):
@@ -45,6 +47,20 @@ class HealthFinding(NamedTuple):
     cause: str
     step: int
     line: str
+
+
+class Alert(NamedTuple):
+    """An incident or a warning, as the user's handler gets it."""
+
+    key: str  # The same in every answer about the same event.
+    row: Mapping[str, Any]
+
+
+class SpikeReport(NamedTuple):
+    """The verdict on a spike."""
+
+    key: str  # As in Alert.
+    text: str
 
 
 @dataclass
@@ -63,6 +79,8 @@ class Analysis:
     incidents: Sequence[str] = ()  # One line for each.
     missing: Sequence[str] = ()  # A sentence on missing workers, unless the verdict is about them.
     findings: Sequence[HealthFinding] = field(default_factory=list)
+    spikes: Sequence[SpikeReport] = ()  # The first few. They come with `findings`.
+    alerts: Sequence[Alert] = ()
     warning: str | None = None  # Why the database was not written.
 
     @classmethod
@@ -70,6 +88,8 @@ class Analysis:
         """Rebuilds an answer from its fields as JSON gives them."""
         analysis = cls(**fields)
         analysis.findings = [HealthFinding(*finding) for finding in analysis.findings]
+        analysis.spikes = [SpikeReport(*spike) for spike in analysis.spikes]
+        analysis.alerts = [Alert(*alert) for alert in analysis.alerts]
         return analysis
 
 

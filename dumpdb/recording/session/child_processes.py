@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from dumpdb.recording.hooks.patching import Patches, hide_frame
+from dumpdb.recording.session.alerts import ALERT_VARIABLE
 from dumpdb.recording.session.analysis_client import PACKAGE_PARENT, WORKER
 from dumpdb.recording.session.child_environment import (
     inherited_environment,
@@ -84,7 +85,7 @@ def _watch_new_processes(patches: Patches, parent: Callable[[], ParentRecording]
     ) -> dict[str, str]:
         """Returns the startup variables for a command, or none if it is dumpdb's own or does not start Python."""
         text = " ".join(map(os.fsdecode, command))
-        if WORKER in text or "DUMPDB_RUN" in environment:
+        if WORKER in text or "DUMPDB_RUN" in environment or ALERT_VARIABLE in environment:
             return {}
         if not may_start_python(text, environment, os.fsdecode(directory or os.curdir)):
             return {}

@@ -14,7 +14,7 @@ from dumpdb.recording.threads import start_hidden
 _FEWEST_STEPS = 4
 _FIRST_PAUSE = 2.0  # In seconds.
 _TIME_PER_QUESTION = 200  # The longest pause between two questions, as a multiple of a question's duration.
-_LEFT_TO_THE_VERDICT = "not_finite"  # A cause that the report of an incident covers.
+_LEFT_TO_THE_VERDICT = ("not_finite", "loss_spike")  # The causes that the report of an incident covers.
 
 
 class HealthLock(Protocol):
@@ -42,6 +42,11 @@ class HealthMonitor:
         self._surge_pause = _FIRST_PAUSE  # The same, after a surge.
         self._longest_pause = math.inf
         self._asked_at = -math.inf  # When the last question was answered, or infinity while one is open.
+
+    def ask_soon(self) -> None:
+        """Has the next question come early, since there is an incident to report."""
+        self._has_surged = True
+        self._steps_asked = 0
 
     def update(self, steps: int, levels: Mapping[str, float]) -> None:
         """Asks `health` in a thread if that is due, and returns at once.
@@ -74,7 +79,7 @@ class HealthMonitor:
         began = time.monotonic()
         with suppress(AnalysisError):  # The question at the end will say what is wrong.
             for finding in self._ask():
-                is_new = finding.cause not in (*self.warned_of, _LEFT_TO_THE_VERDICT)
+                is_new = finding.cause not in (*self.warned_of, *_LEFT_TO_THE_VERDICT)
                 if self.is_on and finding.severity == "warning" and is_new:
                     self.warned_of.add(finding.cause)
                     say(f"\ndumpdb: Warning: {finding.line}")

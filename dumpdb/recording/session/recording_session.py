@@ -22,6 +22,7 @@ from dumpdb.recording.hooks.waits import hidden_from_waits
 from dumpdb.recording.hooks.warning_locations import warnings_at_the_programs_lines
 from dumpdb.recording.replay.fork import hidden_from_fork_handlers
 from dumpdb.recording.session import child_processes, exits, parent_recording
+from dumpdb.recording.session.alerts import AlertHandler
 from dumpdb.recording.session.analysis_client import Analysis
 from dumpdb.recording.session.directories import agreed_directory, move_recording
 from dumpdb.recording.session.import_hook import FRAMEWORKS, OLDEST_RELEASES, ImportHook
@@ -53,10 +54,11 @@ class RecordingSession:
         requested: str,
         is_block: bool = False,
         parent: ParentRecording | None = None,
+        on_alert: AlertHandler | None = None,
     ) -> None:
         """`requested` is the directory that the user asked for, and `is_block` is true for `with dumpdb.record()`.
 
-        Only the session of a child process has a `parent`.
+        Only the session of a child process has a `parent`. `on_alert` takes the place of the command in `settings`.
         """
         self._journals = [journal]  # A second framework adds its own.
         self._database = database
@@ -70,7 +72,7 @@ class RecordingSession:
         self._group: ranks.ProcessGroup | None = None
         self._job: str | None = None  # The id that the ranks of the process group share.
         self._peers = Peers(self._journals)
-        self._reporter = Reporter(journal, database, settings, self._peers)
+        self._reporter = Reporter(journal, database, settings, self._peers, on_alert or settings.on_alert)
         self._reporter.health.is_on = not settings.replayed_step
         self._imports = ImportHook((*FRAMEWORKS, "keras"), self._attach)
         self._frameworks: dict[str, FrameworkSession | None] = {}  # None for one whose adapter could not attach.
@@ -134,7 +136,10 @@ class RecordingSession:
         if self._settings.replayed_step:  # The command that started the replay gives the verdict.
             self._write_findings()
             return Analysis()
-        return self._report_end(error, program_has_ended)
+        analysis = self._report_end(error, program_has_ended)
+        if self._reporter.alerts:
+            self._reporter.alerts.finish()
+        return analysis
 
     def end_replay(self, error: BaseException | None) -> None:
         """Ends the recording, and then the program and its children before any of their handlers can run."""
@@ -167,7 +172,7 @@ class RecordingSession:
         if self._has_failed and not incidents:
             return Analysis()
         has_news = incidents or any(journal.gaps for journal in self._journals)
-        if not (has_news or program_has_ended or self._database or self._peers.has_news()):
+        if not (has_news or program_has_ended or self._database or self._reporter.alerts or self._peers.has_news()):
             return Analysis()
         is_last = self._peers.have_ended(lambda peer: not peer.parent, wait=is_spoiled)
         cannot_wait = any(map(is_spoiling, incidents)) or (incidents and self._is_block)
@@ -198,6 +203,9 @@ class RecordingSession:
         if self._settings.replayed_step:
             return None
         return self._reporter.report_incident(recording, incident, loading_help, is_first_rank)
+
+    def on_spike(self) -> None:
+        self._reporter.health.ask_soon()
 
     def on_warning(self, message: str) -> None:
         self._reporter.warn(message)

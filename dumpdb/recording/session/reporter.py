@@ -1,10 +1,11 @@
-"""Prints each incident while the job runs, and the verdict at its end."""
+"""Prints each incident while the job runs, and the verdict at its end, and passes the alerts on."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from dumpdb.recording.session import console
+from dumpdb.recording.session.alerts import AlertHandler, AlertSender
 from dumpdb.recording.session.analysis_client import (
     Analysis,
     AnalysisError,
@@ -40,19 +41,35 @@ class Reporter:
     """Asks the analysis process about one recording, and prints the answers without repeating itself."""
 
     def __init__(
-        self, journal: JournalWriter, database: str | None, settings: Settings, health_lock: HealthLock
+        self,
+        journal: JournalWriter,
+        database: str | None,
+        settings: Settings,
+        health_lock: HealthLock,
+        on_alert: AlertHandler | None,
     ) -> None:
+        self.alerts = AlertSender(on_alert, self.warn) if on_alert else None
         self._journal = journal
         self._database = database
         self._settings = settings
         self.health = HealthMonitor(self._ask_health, health_lock)
         self._printed: set[str] = set()  # Warnings and verdicts.
+        self._printed_spikes: set[str] = set()
         self._printed_origins: set[str] = set()
         self._printed_loading_help: set[str] = set()  # By this rank, or by the rank that reported the incident.
 
     @property
     def _request(self) -> AnalysisRequest:
-        return AnalysisRequest(str(self._journal.path.parent), self._database)
+        return AnalysisRequest(str(self._journal.path.parent), self._database, wants_alerts=bool(self.alerts))
+
+    def _analyze(self, request: AnalysisRequest) -> Analysis:
+        """Asks the analysis process, and sends the alerts in its answer."""
+        from dumpdb.formats.recorded.layout import ALERTS_FILE
+
+        analysis = analyze_in_subprocess(request)
+        if self.alerts and (request.is_final or request.is_urgent or self.health.is_on):
+            self.alerts.send(analysis.alerts, self._journal.path.parent / ALERTS_FILE)
+        return analysis
 
     def warn(self, message: str) -> None:
         """Prints a warning, once."""
@@ -70,13 +87,15 @@ class Reporter:
         is_severe = bool(incident.variable or incident.halt)
         is_plain_metric = incident.trigger == "metric" and not incident.is_loss  # Only its last reading will tell.
         if not is_severe and (is_plain_metric or len(self._printed) >= _MAX_MESSAGES):
+            if self.alerts and not is_plain_metric:
+                self.health.ask_soon()
             return None
         if incident.is_from_peer or not is_first_rank():
             self._printed_loading_help.update(loading_help)
             return "spoiled" if is_spoiling(incident) else None
         request = replace(self._request, asks_why=True, incident=(recording, incident.number), is_urgent=True)
         try:
-            analysis = analyze_in_subprocess(request)
+            analysis = self._analyze(request)
         except AnalysisError as error:
             self.warn(f"Something went wrong in step {incident.step}, and could not be analysed. {error}")
             return None
@@ -100,7 +119,7 @@ class Reporter:
     def analyze_end(self) -> Analysis:
         """Ingests the finished recording, and asks `why` and `health`."""
         try:
-            analysis = analyze_in_subprocess(replace(self._request, asks_why=True, health=self._settings.health))
+            analysis = self._analyze(replace(self._request, asks_why=True, health=self._settings.health, is_final=True))
         except AnalysisError as error:
             self.warn(f"{self._request.directory} could not be ingested. {error}")
             return Analysis()
@@ -110,6 +129,7 @@ class Reporter:
 
     def report_end(self, analysis: Analysis, loading_help: Sequence[str], even_if_healthy: bool) -> None:
         """Prints the final verdict, if there is one, with the incidents and a summary of `health`."""
+        self._report_spikes(analysis)
         if not analysis.verdict or (analysis.passes_check and not even_if_healthy):
             return
         lines = [analysis.verdict, *_next_steps(analysis, loading_help if analysis.is_harmed else ())]
@@ -127,4 +147,13 @@ class Reporter:
             console.say("dumpdb: " + "\n".join(loading_help))
 
     def _ask_health(self) -> Sequence[HealthFinding]:
-        return analyze_in_subprocess(replace(self._request, database=None, health=self._settings.health)).findings
+        analysis = self._analyze(replace(self._request, database=None, health=self._settings.health))
+        if self.health.is_on:
+            self._report_spikes(analysis)
+        return analysis.findings
+
+    def _report_spikes(self, analysis: Analysis) -> None:
+        for key, text in analysis.spikes:
+            if key not in self._printed_spikes:
+                self._printed_spikes.add(key)
+                console.say("", f"dumpdb: {text}")

@@ -22,6 +22,7 @@ class Sample(NamedTuple):
     batch: int | None = None
     dataset: str | None = None  # The program's name for what `dataset_index` is an index of.
     fields: Mapping[str, str | int] | None = None  # Its short texts and ids.
+    step: int | None = None  # Set only for a spike, which may have the samples of several steps.
 
 
 @dataclass(eq=False, slots=True)

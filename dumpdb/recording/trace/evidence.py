@@ -11,11 +11,18 @@ from contextlib import suppress
 import numpy as np
 
 from dumpdb.recording.trace.operand_sources import note_first_uses, note_operand_sources
-from dumpdb.recording.trace.ops import READ_OPS, UNEXPECTED_OP_ERRORS, Trace, TracedOp, origins, reduces_a_mask
+from dumpdb.recording.trace.ops import (
+    CLASS_LOSSES,
+    READ_OPS,
+    UNEXPECTED_OP_ERRORS,
+    Trace,
+    TracedOp,
+    origins,
+    reduces_a_mask,
+)
 
-_CLASS_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
 # For each op that picks scores by labels or actions, the position of those among its inputs.
-_LABELS = dict.fromkeys([*_CLASS_LOSSES, "gather", "SparseSoftmaxCrossEntropyWithLogits", "GatherV2"], 1)
+_LABELS = dict.fromkeys([*CLASS_LOSSES, "gather", "SparseSoftmaxCrossEntropyWithLogits", "GatherV2"], 1)
 _ASSIGNMENTS = ("copy_", "AssignVariableOp")
 _LEAVES = ("constant", "Const", "input", "variable", *READ_OPS)
 # These ops can drop the bad elements of an input.
@@ -114,7 +121,7 @@ def _note_masked_label(node: TracedOp) -> None:
     scores = node.inputs[0][1].values
     if node.outputs[0].shape == labels.shape:
         index = node.outputs[0].first_bad_index
-    elif node.op_type in _CLASS_LOSSES and scores is not None and labels.shape:
+    elif node.op_type in CLASS_LOSSES and scores is not None and labels.shape:
         is_used = labels.values != node.attributes.get("ignore_index")
         picked = np.take_along_axis(scores, np.where(is_used, labels.values, 0)[:, None], axis=1)[:, 0]
         if not len(masked := np.argwhere(np.isinf(picked) & is_used)):  # The sum has overflowed.
@@ -132,7 +139,7 @@ def _note_unused_labels(node: TracedOp) -> None:
 
     The division is the loss op's own, or a later one by the count of labels, as transformers makes.
     """
-    loss = next((op for op in _first_inputs_from(node) if op.op_type in _CLASS_LOSSES), None)
+    loss = next((op for op in _first_inputs_from(node) if op.op_type in CLASS_LOSSES), None)
     if loss is None or not (loss is node or node.op_type in ("div", "div_")):
         return
     _, labels, *class_weights = loss.operands

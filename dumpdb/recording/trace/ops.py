@@ -6,6 +6,7 @@ A value is *bad* if it is NaN or infinite. A *feed* is a tensor of data that com
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,15 +23,24 @@ _SMALL_BYTES = 1_000_000  # Values up to this size are offered to the cache what
 # The largest share of the cache's budget for a tensor that no data flows into.
 _WEIGHT_SHARE = 0.005
 _WEIGHT_SHARE_AT_ORIGIN = 0.1
+CLASS_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")  # In which PyTorch's `cross_entropy` ends.
 # These ops pick some of the elements of their first input, or add them up.
 _REDUCTIONS = (
-    *("gather", "mean", "nll_loss_forward", "nll_loss2d_forward", "sum"),
+    *("gather", "mean", *CLASS_LOSSES, "sum"),
     *("GatherV2", "Mean", "SparseSoftmaxCrossEntropyWithLogits", "Sum"),
 )
 # What a search for details raises on an op with shapes or values that it does not expect. The verdict still stands.
 UNEXPECTED_OP_ERRORS = (ArithmeticError, LookupError, MemoryError, TypeError, ValueError)
 READ_OPS = ("read", "ReadVariableOp")  # These ops read a variable.
 HEALTHY_OPS = 100_000  # Past this many, only the ops that meet a bad value are added.
+
+
+class TracePurpose(Enum):
+    """Why a step is traced."""
+
+    COMPARISON = auto()  # The user chose the step, or it is the one before a failure.
+    FAILURE = auto()
+    SAMPLE_LOSSES = auto()  # Only the forward pass matters.
 
 
 class OpContext(NamedTuple):
@@ -108,6 +118,7 @@ class TracedOp:
     results: tuple[str, ...] = ()  # The subjects of the metrics that the program reads from it.
     outputs: list[Output] = field(default_factory=list)
     culprit: tuple[Output, tuple[int, ...]] | None = None  # The input at fault, and the index of its offending element.
+    picked: NDArray[Any] | None = None  # For one of CLASS_LOSSES, the score of each target's class.
     feeds: int = 0  # A bit mask of the entries of `Trace.feeds` that flow into it.
 
     @property
@@ -119,18 +130,23 @@ class TracedOp:
 class Trace:
     """The ops of one replayed step, in the order of execution."""
 
-    def __init__(self, cache: ValueCache, device: str, is_failing: bool = False) -> None:
+    def __init__(self, cache: ValueCache, device: str, purpose: TracePurpose = TracePurpose.COMPARISON) -> None:
         self.nodes: list[TracedOp] = []
         self.feeds: list[tuple[Output, set[int]]] = []  # Each with the indexes of its samples that are all zeros.
         self.batches: dict[Output, BatchPart] = {}  # For the feeds whose samples the adapter knows.
         self.device = device  # The default device of the ops.
-        self.is_failing = is_failing
+        self.purpose = purpose
         self.cache = cache
         self.failed_op: TracedOp | None = None  # The latest op that raised an error.
         # Any value of the failing step matters more than all those of the step before.
-        self._priority_bonus = len(CachePriority) if is_failing else 0
+        self._priority_bonus = len(CachePriority) if purpose is TracePurpose.FAILURE else 0
         self._variables: dict[Hashable, Output] = {}
         self._bad_by_fingerprint: dict[Hashable, Output] = {}
+
+    @property
+    def lists_samples(self) -> bool:
+        """Whether the adapter should describe the step's batches."""
+        return self.purpose is not TracePurpose.COMPARISON
 
     @property
     def is_full(self) -> bool:
@@ -169,6 +185,8 @@ class Trace:
             self._keep(output, values, CachePriority.ORIGIN if is_origin else CachePriority.OTHER)
             if output.is_bad:
                 self._bad_by_fingerprint[output.fingerprint] = output
+        if self.lists_samples and context.phase == "forward":
+            self._keep_terms(node, inputs)
         return node
 
     def note_failure(self, node: TracedOp, inputs: Sequence[tuple[Output, Elements]]) -> None:
@@ -247,6 +265,20 @@ class Trace:
     def bad_outputs(self) -> Iterable[Output]:
         """Yields the outputs that hold a NaN or an infinity, in the order of execution."""
         return (output for node in self.nodes for output in node.outputs if output.is_bad)
+
+    def _keep_terms(self, node: TracedOp, inputs: Sequence[tuple[Output, Elements]]) -> None:
+        """If an op reduces data to a scalar, keeps its inputs, from which each sample's own loss is worked out.
+
+        The scores of a language model are too large for that, so only those of the targets are kept.
+        """
+        if not (node.feeds and node.outputs and math.prod(node.outputs[0].shape) == 1):
+            return
+        for output, values in inputs[node.op_type in CLASS_LOSSES :]:
+            self._keep(output, values, CachePriority.LOSS_TERMS)
+        if node.op_type in CLASS_LOSSES and (scores := _as_values(inputs[0][1])) and len(scores.shape) > 1:
+            targets = inputs[1][0].values
+            if targets is not None:
+                node.picked = scores.pick(targets.astype(np.int64).clip(0, scores.shape[1] - 1))
 
     def _keep(self, output: Output, elements: Elements, priority: CachePriority) -> None:
         """Offers an output's values to the cache, unless they exceed their share of its budget. Weights get less."""

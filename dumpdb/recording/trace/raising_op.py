@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dumpdb.recording.errors import FatalError
-from dumpdb.recording.trace.ops import UNEXPECTED_OP_ERRORS, Output, Trace, TracedOp
+from dumpdb.recording.trace.ops import CLASS_LOSSES, UNEXPECTED_OP_ERRORS, Output, Trace, TracedOp
 
 # For each op that takes indexes: what they are to the user, and the axis of its first input that they index. With
 # None, the op's attribute `dim` or its message tells.
 _INDEXED_AXES: dict[str, tuple[str, int | None]] = {
     **dict.fromkeys(("embedding", "_embedding_bag", "_embedding_bag_forward_only", "ResourceGather"), ("id", 0)),
-    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward", "SparseSoftmaxCrossEntropyWithLogits"), ("label", 1)),
+    **dict.fromkeys((*CLASS_LOSSES, "SparseSoftmaxCrossEntropyWithLogits"), ("label", 1)),
     **dict.fromkeys(("gather", "index", "index_add", "index_put", "index_select", "scatter"), ("index", None)),
     **dict.fromkeys(("scatter_add", "scatter_reduce", "GatherV2", "UnsortedSegmentSum"), ("index", None)),
 }

@@ -33,6 +33,8 @@ class RowLayout(Protocol):
 
     def stored(self, numbers: NDArray[Any], skipped: Sequence[bool]) -> NDArray[np.float32]: ...
 
+    def total(self, measure: str, numbers: Sequence[float]) -> float: ...
+
     def levels(self, rows: NDArray[np.float32]) -> dict[str, float]: ...
 
 
@@ -115,6 +117,7 @@ class RecordingWriter:
 
     def __init__(self, journal: JournalWriter) -> None:
         self.lock = threading.RLock()  # Held during a fork, so that the flushing thread is not inside Arrow then.
+        self.value_bytes = 0  # Of the tensor values in the runs that have been added.
         self._journal = journal
         self._waiting: list[MetricRow] = []  # The steps since the last flush.
         self._run_count = 0
@@ -190,6 +193,7 @@ class RecordingWriter:
                 self._sources.add((path, has_text))
                 lines = linecache.getlines(path) if has_text else []
                 self.log_event("source", file_path=path, ownership=ownership, lines=[line.rstrip() for line in lines])
+        self.value_bytes += run.value_bytes
         self.log_event("run", number=run.number, samples=run.samples)
 
     def delete_run(self, run: WrittenRun) -> None:

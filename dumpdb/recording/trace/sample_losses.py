@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dumpdb.recording.trace.batches import SampleAxis
-from dumpdb.recording.trace.ops import Output, Trace, TracedOp
+from dumpdb.recording.trace.ops import CLASS_LOSSES, Output, Trace, TracedOp
 from dumpdb.recording.trace.provenance import provenance_of
 from dumpdb.recording.trace.sample_flow import SampleFlow
 
@@ -115,7 +115,7 @@ def _reduction(node: TracedOp, flow: SampleFlow, weight: float) -> _Term | None:
         terms = _FUSED[node.op_type](_values_of(prediction), _values_of(target), _number_in(others[0]) if others else 1)
         axis = flow.axis_of(prediction) if terms.shape == prediction.shape else None
         return _reduced(terms, None, axis, is_mean, weight)
-    if node.op_type in ("nll_loss_forward", "nll_loss2d_forward"):
+    if node.op_type in CLASS_LOSSES:
         return _class_loss(node, flow, is_mean, weight)
     return None
 
@@ -123,14 +123,14 @@ def _reduction(node: TracedOp, flow: SampleFlow, weight: float) -> _Term | None:
 def _class_loss(node: TracedOp, flow: SampleFlow, is_mean: bool, weight: float) -> _Term:
     """Returns the term of PyTorch's `nll_loss`, in which `cross_entropy` ends."""
     scores, target, *class_weights = node.operands
-    if scores.values is None or target.values is None or len(scores.shape) < 2:
+    if node.picked is None or target.values is None:
         raise _UnknownLossError
     is_counted = target.values != node.attributes.get("ignore_index", -100)
     classes = np.where(is_counted, target.values, 0).astype(np.int64)
     if ((classes < 0) | (classes >= scores.shape[1])).any():
         raise _UnknownLossError
     counts = is_counted * (_values_of(class_weights[0])[classes] if class_weights else 1.0)
-    picked = np.take_along_axis(scores.values, classes[:, None], 1)[:, 0].astype(np.float64)
+    picked = node.picked.astype(np.float64)
     of_scores = flow.axis_of(scores)
     axis = of_scores if of_scores and not of_scores.axis else flow.axis_of(target)
     return _reduced(np.where(is_counted, -picked * counts, 0.0), is_counted, axis, is_mean, weight)

@@ -24,7 +24,7 @@ _MOST_DESCRIBED = 200  # Of the ops that make only -Inf, as masks do, those whos
 def note_samples(trace: Trace) -> list[Sample]:
     """Gives each op that makes a bad value, or that has a culprit, the attributes that name its sample.
 
-    Returns the samples of a failing step, those of the batches with a bad value first.
+    Returns the step's samples if the trace lists them, those of the batches with a bad value first.
     """
     faulty = [node for node in trace.nodes if node.culprit or makes_bad(node)]
     bad_outputs = {node: next((output for output in node.outputs if output.is_bad), None) for node in faulty}
@@ -32,7 +32,7 @@ def note_samples(trace: Trace) -> list[Sample]:
         if bad:
             node.attributes["first_bad_index"] = bad.first_bad_index
     try:
-        return _find_samples(trace, bad_outputs) if faulty or trace.is_failing else []
+        return _find_samples(trace, bad_outputs) if faulty or trace.lists_samples else []
     except UNEXPECTED_OP_ERRORS:
         return []
 
@@ -45,7 +45,7 @@ def _find_samples(trace: Trace, faulty: Mapping[TracedOp, Output | None]) -> lis
             is_mask = bad is not None and bad.has_only_negative_infinity and not node.culprit
             described += is_mask
             finder.note(node, bad, describes=not is_mask or described <= _MOST_DESCRIBED)
-    return list(itertools.islice(finder.samples(), MOST_SAMPLES)) if trace.is_failing else []
+    return list(itertools.islice(finder.samples(), MOST_SAMPLES)) if trace.lists_samples else []
 
 
 class _SampleFinder:

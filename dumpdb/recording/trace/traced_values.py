@@ -31,6 +31,9 @@ class TracedValues(Protocol):
     def blank_rows(self) -> NDArray[np.bool_]:
         """Returns for each index of the first axis whether that row holds only zeros."""
 
+    def pick(self, classes: NDArray[np.int64]) -> NDArray[Any]:
+        """Returns the elements at the given indexes of the second axis. `classes` has the shape of the other axes."""
+
     def fetch(self) -> NDArray[Any]:
         """Returns an array on the host that the program cannot change."""
 
@@ -67,6 +70,9 @@ class ArrayValues:
         for block in blocks_of(self.shape):
             is_blank[block[:1]] &= ~self._array[block].any(axis=tuple(range(1, len(self.shape))))
         return is_blank
+
+    def pick(self, classes: NDArray[np.int64]) -> NDArray[Any]:
+        return np.take_along_axis(self._array, classes[:, None], 1)[:, 0]
 
     def fetch(self) -> NDArray[Any]:
         return self._array if self._array.flags.owndata else self._array.copy()

@@ -17,8 +17,9 @@ class CachePriority(IntEnum):
 
     OTHER = 0
     LAYER_OUTPUT = 1
-    ORIGIN = 2  # An input or output of an op that makes a bad value.
-    BATCH = 3
+    LOSS_TERMS = 2  # What a loss sums up.
+    ORIGIN = 3  # An input or output of an op that makes a bad value.
+    BATCH = 4
 
 
 class CachedOutput(Protocol):

@@ -1,5 +1,5 @@
--- The incidents of recordings: the occasions on which a NaN, an infinity or an error showed in a training. The recorder
--- stores facts about each, and only this file derives outcomes from them.
+-- The incidents of recordings: the occasions on which a NaN, an infinity, an error or a loss spike showed in a training.
+-- The recorder stores facts about each, and only this file derives outcomes from them.
 
 -- Internal: the outcome of an incident: spoiled, recovered, skipped or finite.
 --   facts: a row of stored_incidents
@@ -42,6 +42,7 @@ CREATE OR REPLACE MACRO _core_incident_symptom(facts) AS concat(
         WHEN 'gradient' THEN ' a gradient is ' || facts.value
         WHEN 'metric' THEN if(facts.is_loss, ' a loss is ', ' a metric is ') || facts.value
         WHEN 'stall' THEN ' loss scaling skips the update'
+        WHEN 'spike' THEN format(' the loss spikes to {:.3g}, from about {:.3g}', facts.loss, facts.usual_loss)
         WHEN 'guard' THEN ' the program refuses a value'
         WHEN 'error' THEN ' the program died of ' || rtrim(facts.error, '.:')
         ELSE coalesce(format(' `{}` turns {}', facts.variable, facts.variable_value), ' there is a ' || facts.trigger)
@@ -55,7 +56,7 @@ CREATE OR REPLACE MACRO _core_incident_consequence(facts) AS concat_ws(
     ' ',
     if(facts.trigger IN ('weight', 'state'), NULL, 'It spoils `' || facts.variable || '`.'),
     CASE
-        WHEN facts.trigger = 'error' THEN NULL
+        WHEN facts.trigger IN ('error', 'spike') THEN NULL
         WHEN facts.halt = 'error' THEN 'The program died of ' || coalesce(rtrim(facts.error, '.:'), 'it') || '.'
         WHEN facts.halt = 'exit' THEN 'The program ended its training there.'
         WHEN facts.halt = 'stall' THEN if(facts.is_ongoing, 'Training has stalled.', 'Training stalled for a while.')
@@ -92,9 +93,9 @@ SELECT
     i.dump,
     i.incident,  -- The incident's number within its dump, from 0 in time order.
     worker, step, epoch, batch, trigger,
-    outcome,  -- spoiled or recovered, which fail why --check; or skipped.
+    outcome,  -- spoiled or recovered, which fail why --check; skipped; or finite, for a loss spike.
     repeats,
-    i.run,  -- The run that was replayed for it; NULL if there is none.
+    i.run,  -- The run that was replayed for it, or that holds the batch of a spike; NULL if there is none.
     message,  -- What happened, and what came of it.
     global_step  -- The program's own count of earlier steps, across resumes; NULL if it is not known.
 FROM _core_incidents_with_facts() i;

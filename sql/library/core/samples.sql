@@ -5,7 +5,8 @@ CREATE OR REPLACE VIEW samples AS
 SELECT
     i.dump,
     i.incident,  -- As in incidents.
-    i.step, i.worker,
+    coalesce(s.step, i.step) AS step,  -- The step that trained on it. A spike may have the samples of several.
+    i.worker,
     s.sample,  -- The position within its batch, from 0. NULL for a row of the dataset that went into the batch, but
         -- cannot be found in it, as when the batch is packed.
     s.dataset_index,  -- The sample's index in dataset; NULL if it is not known.

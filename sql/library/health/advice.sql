@@ -51,7 +51,7 @@ SELECT DISTINCT ON (training_id, step) * FROM rises ORDER BY from_rate / to_rate
 
 -- Internal: adds to each finding why its updates were too large, if that is known, and the advice that fits.
 --   findings_table: rows of _health_rule_findings; uses training_id, cause, first_row.step, first_step, advice,
---     first_row.loss_scale, is_warning
+--     first_row.loss_scale, first_row.update_step, is_warning
 --   metrics_table: rows of _health_other_metrics; uses training_id, step, subject, measure, value
 -- Returns one row per finding, with all columns of findings_table, and:
 --   explanation: a sentence on the optimizer's state or its learning rate; NULL if neither is to blame
@@ -59,8 +59,8 @@ CREATE OR REPLACE MACRO _health_advised_findings(findings_table, metrics_table) 
 WITH
 blamed AS MATERIALIZED (
     SELECT
-        *,
-        cause IN ('divergence', 'large_update') OR (
+        * REPLACE (if(first_row.update_step IS NULL, advice, 'Lower the learning rate, or clip the gradients.') AS advice),
+        cause IN ('divergence', 'large_update') OR first_row.update_step IS NOT NULL OR (
             cause = 'dead_units'
             AND min(first_step) FILTER (cause = 'large_update') OVER (PARTITION BY training_id) <= first_row.step
         ) IS true AS blames_updates

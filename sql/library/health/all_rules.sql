@@ -18,6 +18,7 @@
 --   surveys_table: rows of _health_layer_surveys
 --   names_table: rows of _health_variable_names
 --   trainings_table: rows of _health_trainings
+--   observations_table: rows of _health_observations
 --   rules_table: rows of _health_rules_with_thresholds
 -- Returns one row per rule, subject and step that the rule looks at. A column that a rule does not give is NULL:
 --   family: the NAME of the macro that gave the row
@@ -28,7 +29,8 @@
 --   is_one_off: whether it is a single event, which stays a warning however well the training ends
 --   and the columns that each family gives for its sentences
 CREATE OR REPLACE MACRO _health_rule_values(
-    history_table, summaries_table, metrics_table, spans_table, surveys_table, names_table, trainings_table, rules_table
+    history_table, summaries_table, metrics_table, spans_table, surveys_table, names_table, trainings_table,
+    observations_table, rules_table
 ) AS TABLE
 $union_of_evaluate_macros;
 

@@ -124,11 +124,11 @@ GROUP BY m.of_dump, m.attempt, m.part_id, m.first_step, m.is_ahead;
 --   attempts_table: rows of _health_attempts; uses dump, part_id, first_step, until_step, counts_globally
 -- Returns one row per recorded step:
 --   dump, counts_globally: as in attempts_table
---   part_id, sheet_id, readings: as in stored_vitals
+--   part_id, sheet_id, readings, timestamp: as in stored_vitals
 --   step: its place in the history, which in the last attempt is the number that why shows. Several recorded steps may
 --     share one.
 CREATE OR REPLACE MACRO _health_joined_steps(attempts_table) AS TABLE
-SELECT a.dump, counts_globally, part_id, sheet_id, readings,
+SELECT a.dump, counts_globally, part_id, sheet_id, readings, timestamp,
     if(
         until_step IS NULL, greatest(v.step, coalesce(global_step, v.step + first_step)), global_step
     )::INTEGER AS step

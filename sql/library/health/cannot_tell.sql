@@ -89,8 +89,17 @@ SELECT
     )
 FROM dump_lengths, health_rules r
 WHERE longest_training >= 10
+    AND needs <> 'recording'
     AND NOT EXISTS (FROM query_table(available_table) a WHERE a.dump = dump_lengths.dump AND a.measure = r.needs)
 GROUP BY dump
+UNION ALL
+-- Only the recorder sees what some rules are about.
+SELECT
+    dump,
+    (SELECT string_agg(rule, ', ' ORDER BY rule) FROM health_rules WHERE needs = 'recording'),
+    'Only a recording shows how the program uses its optimizers, its data and its layers. Use dumpdb run.'
+FROM dump_lengths
+WHERE longest_training >= 10 AND dump IN (SELECT p.dump FROM stored_parts p WHERE format IN ('tfdbg', 'debugger_v2'))
 UNION ALL
 -- The recorder could not survey some layers.
 SELECT

@@ -135,7 +135,9 @@ WITH
 health_recorded AS MATERIALIZED (FROM _health_training_metrics(dumps_table)),
 health_dumped AS MATERIALIZED (SELECT *, hash(dump, worker) AS training_id FROM query_table(dumped_table)),
 health_available AS MATERIALIZED (FROM _health_available_measures('health_recorded', 'health_dumped')),
-health_trainings AS MATERIALIZED (FROM _health_trainings('health_available')),
+health_observations AS MATERIALIZED (FROM _health_observations(dumps_table)),
+health_subjects AS (FROM health_available UNION ALL BY NAME FROM health_observations),
+health_trainings AS MATERIALIZED (FROM _health_trainings('health_subjects')),
 health_names AS MATERIALIZED (FROM _health_variable_names('health_available')),
 -- The norms are too many to hold in memory, so each of their two readers unpacks them.
 health_norms AS NOT MATERIALIZED (FROM _health_variable_norms('health_recorded', 'health_dumped')),
@@ -149,7 +151,7 @@ health_surveys AS MATERIALIZED (FROM _health_layer_surveys('health_metrics', 'he
 health_values AS (
     FROM _health_rule_values(
         'health_history', 'health_summaries', 'health_metrics', 'health_spans', 'health_surveys', 'health_names',
-        'health_trainings', rules_table
+        'health_trainings', 'health_observations', rules_table
     )
 ),
 health_crossings AS MATERIALIZED (FROM _health_threshold_crossings('health_values', rules_table)),

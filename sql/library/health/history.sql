@@ -31,13 +31,36 @@ SELECT dump, worker, training_id, subject, measure, any_value(layer), count(valu
 FROM query_table(dumped_table)
 GROUP BY ALL;
 
+-- Internal: lists what the recorder saw of the training loops, beside the vitals.
+--   dumps_table: rows of _health_selected_dumps; uses dump
+-- Returns one row per row of stored_observations that no later one has withdrawn:
+--   dump, worker, step, subject, measure, value, layer, detail
+--   training_id: that of its step. If there is no such step, that of the first training, which may have no steps at all.
+--   job, rank_count: as in stored_recordings
+CREATE OR REPLACE MACRO _health_observations(dumps_table) AS TABLE
+SELECT
+    p.dump, o.worker, step, subject, measure, value, layer, detail,
+    hash(part_id, coalesce(training, 0)) AS training_id, job, rank_count
+FROM stored_observations o
+JOIN stored_parts p USING (part_id)
+JOIN stored_recordings USING (part_id)
+SEMI JOIN query_table(dumps_table) USING (dump)
+LEFT JOIN (SELECT part_id, step, sheet_id FROM stored_vitals) USING (part_id, step)
+LEFT JOIN (SELECT DISTINCT part_id, sheet_id, training FROM stored_gauges) USING (part_id, sheet_id)
+QUALIFY min(value) OVER (PARTITION BY part_id, subject, measure ORDER BY position DESC) <> 0;
+
 -- Internal: lists the trainings. A training is the steps of one process that train one model on one task.
---   available_table: rows of _health_available_measures; uses training_id, dump, worker
+--   available_table: rows of _health_available_measures or _health_observations; uses training_id, dump, worker
 -- Returns one row per training:
 --   training_id, dump, worker
 --   is_only_training: whether its worker has no other
+--   has_ended: false if its job is still running, or was killed
 CREATE OR REPLACE MACRO _health_trainings(available_table) AS TABLE
-SELECT training_id, dump, worker, count(*) OVER (PARTITION BY dump, worker) = 1 AS is_only_training
+SELECT
+    training_id, dump, worker,
+    count(*) OVER (PARTITION BY dump, worker) = 1 AS is_only_training,
+    dump NOT IN (SELECT p.dump FROM problems p JOIN _core_problem_kinds USING (kind) WHERE effect = 'end_missing')
+        AS has_ended
 FROM query_table(available_table)
 GROUP BY training_id, dump, worker;
 
@@ -88,34 +111,39 @@ GROUP BY ALL;
 --   recorded_table: rows of _health_training_metrics; uses all but dump and worker
 --   dumped_table: rows of _health_dumped_measures with a training_id; uses all but dump and worker
 -- Returns one row per step, subject and measure:
---   training_id, step, epoch, batch, subject, layer, measure, value
+--   training_id, step, epoch, batch, global_step, subject, layer, measure, value
+--   position: as in stored_gauges, where a survey lists the layers as they ran; NULL for a dump without vitals
 CREATE OR REPLACE MACRO _health_other_metrics(recorded_table, dumped_table) AS TABLE
-SELECT training_id, step, epoch, batch, subject, layer, measure, readings[position]::DOUBLE AS value
+SELECT
+    training_id, step, epoch, batch, global_step, subject, layer, measure, readings[position]::DOUBLE AS value, position
 FROM stored_vitals
 JOIN (FROM query_table(recorded_table) WHERE NOT ends_with(measure, 'norm')) USING (part_id, sheet_id)
 UNION ALL
-SELECT training_id, step, NULL, NULL, subject, layer, measure, value
+SELECT training_id, step, NULL, NULL, NULL, subject, layer, measure, value, NULL
 FROM query_table(dumped_table)
 WHERE NOT ends_with(measure, 'norm');
 
 -- Internal: summarizes each step by its loss and the largest norms among its variables.
 --   norms_table: rows of _health_variable_norms; uses all columns
---   metrics_table: rows of _health_other_metrics; uses training_id, step, epoch, batch, measure, value
+--   metrics_table: rows of _health_other_metrics; uses training_id, step, epoch, batch, global_step, measure, value
 -- Returns one row per step:
---   training_id, step, epoch, batch, learning_rate, loss_scale
+--   training_id, step, epoch, batch, global_step, learning_rate, loss_scale
 --   skipped: 1 if the update was skipped
 --   loss: the sum of the losses. It is NULL if it is bad and the update was skipped, since training then goes on.
 --   weight_norm, weight_variable_id: the largest norm of a variable, and the variable that has it
 --   gradient_norm, gradient_variable_id: the same for the gradients
 --   update_ratio, update_variable_id: the same for the norm of an update over that of its variable, or over 1
+--   total_gradient, total_update: the norms over all variables
+--   norm_checksum: of the variables' norms, which is equal for replicas of a model
 --   is_bad: whether the loss is NaN or infinite, or a variable or its update is NaN
 CREATE OR REPLACE MACRO _health_step_summaries(norms_table, metrics_table) AS TABLE
 SELECT
-    training_id, step, epoch, batch, learning_rate, loss_scale, skipped,
+    training_id, step, epoch, batch, global_step, learning_rate, loss_scale, skipped,
     if(skipped = 1 AND NOT isfinite(total_loss), NULL, total_loss) AS loss,
     weight_norm, weight_variable_id,
     gradient_norm, gradient_variable_id,
     update_ratio, update_variable_id,
+    total_gradient, total_update, norm_checksum,
     (
         NOT isfinite(total_loss) AND skipped IS DISTINCT FROM 1 OR isnan(weight_norm) OR isnan(update_ratio)
     ) IS true AS is_bad
@@ -127,7 +155,10 @@ FROM (
         max(gradient_norm)::DOUBLE AS gradient_norm,
         arg_max(variable_id, gradient_norm) AS gradient_variable_id,
         max(update_norm / greatest(norm, 1))::DOUBLE AS update_ratio,
-        arg_max(variable_id, update_norm / greatest(norm, 1)) AS update_variable_id
+        arg_max(variable_id, update_norm / greatest(norm, 1)) AS update_variable_id,
+        sqrt(sum(gradient_norm::DOUBLE * gradient_norm)) AS total_gradient,
+        sqrt(sum(update_norm::DOUBLE * update_norm)) AS total_update,
+        bit_xor(hash(norm)) AS norm_checksum
     FROM query_table(norms_table)
     GROUP BY training_id, step
 )
@@ -136,6 +167,7 @@ FULL JOIN (
         training_id, step,
         any_value(epoch) AS epoch,
         any_value(batch) AS batch,
+        any_value(global_step) AS global_step,
         sum(value) FILTER (measure = 'loss') AS total_loss,
         max(value) FILTER (measure = 'learning_rate') AS learning_rate,
         min(value) FILTER (measure = 'loss_scale') AS loss_scale,
@@ -274,7 +306,7 @@ FROM (
         max(value) FILTER (measure = 'saturated_share') AS saturated_share,
         max(value) FILTER (measure = 'saturated_units') AS saturated_units
     FROM query_table(metrics_table)
-    WHERE measure NOT IN ('loss', 'learning_rate', 'loss_scale', 'skipped', 'float16_state')
+    WHERE measure IN ('output_max', 'headroom', 'float16_gradient') OR measure SIMILAR TO '.*_(share|units)'
     GROUP BY ALL
 ) surveys
 JOIN query_table(history_table) USING (training_id, step);

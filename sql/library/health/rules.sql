@@ -10,7 +10,7 @@ CREATE OR REPLACE TABLE health_rules (
     meaning VARCHAR NOT NULL,  -- What the value is.
     reason VARCHAR NOT NULL,  -- Why the thresholds are what they are, and what else a warning needs.
     advice VARCHAR NOT NULL,  -- What to try.
-    needs VARCHAR NOT NULL,  -- The measure without which the rule cannot tell.
+    needs VARCHAR NOT NULL,  -- The measure without which the rule cannot tell, or recording if only that has it.
     cause VARCHAR NOT NULL,  -- The findings of rules with one cause are folded into one row.
     follows VARCHAR[] NOT NULL  -- A finding is folded into one of these causes that is as severe, and began no later.
 );

@@ -62,7 +62,7 @@ CREATE OR REPLACE MACRO _health_checked_measure(measure_name) AS CASE
         'loss', 'learning_rate', 'loss_scale', 'skipped',
         'norm', 'gradient_norm', 'update_norm', 'update_ratio',
         'output_max', 'headroom', 'float16_gradient', 'dead_units', 'dead_share', 'saturated_units', 'saturated_share',
-        'unconnected', 'left_out', 'unsurveyed', 'float16_state'
+        'unconnected', 'left_out', 'unsurveyed', 'float16_state', 'attention_logit', 'epsilon', 'over_epsilon'
     ) THEN measure_name
     ELSE error('There is no measure ' || measure_name || '.')
 END;

@@ -30,7 +30,7 @@ CREATE OR REPLACE MACRO _why_runs_to_explain(wanted_tensor, wanted_dump, wanted_
 SELECT r.*, i.incident, i.outcome, i.halt,
     r.is_asked AND CASE
         WHEN r.asked_tensor IS NOT NULL THEN true
-        WHEN wanted_incident IS NOT NULL OR i.incident IS NOT NULL THEN (r.run = i.run) IS true
+        WHEN wanted_incident IS NOT NULL OR i.incident IS NOT NULL THEN (r.run = i.run AND i.trigger <> 'spike') IS true
         ELSE r.run_id NOT IN (SELECT run_id FROM stored_runs SEMI JOIN stored_recordings USING (part_id))
     END AS is_traced
 FROM _core_selected_runs(wanted_tensor, wanted_dump, wanted_run) r
@@ -46,7 +46,7 @@ END;
 --   wanted_dump: a dump's name, or NULL
 --   wanted_run: a run's number, or NULL
 --   wanted_incident: an incident's number, or NULL
--- Returns one row per chosen incident, with these columns of why:
+-- Returns one row per chosen incident that is no spike, with these columns of why:
 --   dump, kind, cause, caveat, made, step, epoch, batch, worker, variable, incident, outcome, global_step
 CREATE OR REPLACE MACRO _why_incidents_without_origin(wanted_tensor, wanted_dump, wanted_run, wanted_incident) AS TABLE
 SELECT i.dump,
@@ -55,4 +55,5 @@ SELECT i.dump,
     i.not_replayed AS caveat,
     coalesce(i.value, i.variable_value) AS made,
     i.step, i.epoch, i.batch, i.worker, i.variable, i.incident, i.outcome, i.global_step
-FROM _why_chosen_incidents(wanted_tensor, wanted_dump, wanted_run, wanted_incident) i;
+FROM _why_chosen_incidents(wanted_tensor, wanted_dump, wanted_run, wanted_incident) i
+WHERE i.trigger <> 'spike';

@@ -115,7 +115,7 @@ FROM query_table(wanted_stage);
 -- Example: SELECT run, node_name, cause FROM why();
 CREATE OR REPLACE MACRO why(tensor := NULL, dump := NULL, run := NULL, incident := NULL) AS TABLE
 WITH
--- dumpdb/analysis/why/__init__.py joins the same three sources of rows, and says why it does not call this macro.
+-- dumpdb/analysis/why/__init__.py joins the same four sources of rows, and says why it does not call this macro.
 why_asked AS MATERIALIZED (FROM _why_runs_to_explain(tensor::VARCHAR, dump::VARCHAR, run::INTEGER, incident::INTEGER)),
 -- left(..., 0) is the empty string; it only makes the table's name depend on a parameter. DuckDB then binds the stages
 -- when why is called, and not when it is created. At creation it would take their columns dump and run for the
@@ -131,6 +131,8 @@ FROM (
     -- An incident for which the trace finds no origin.
     FROM _why_incidents_without_origin(tensor::VARCHAR, dump::VARCHAR, run::INTEGER, incident::INTEGER) i
     ANTI JOIN why_verdicts v ON v.dump = i.dump
+    UNION ALL BY NAME
+    SELECT * EXCLUDE (culprits) FROM _spike_verdicts(dump::VARCHAR, incident::INTEGER)
     UNION ALL BY NAME
     -- A dump that shows no harm, but has gaps.
     SELECT g.dump, 'unknown' AS kind, 'No harm was found, but it cannot be ruled out' AS cause,

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from io import BytesIO
 from typing import Any, BinaryIO
 
-import google_crc32c
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from dumpdb.compiled import compiled
+from dumpdb.formats.event_files import masked_checksum
 from dumpdb.formats.problems import Damaged, Problem, lost
 from dumpdb.formats.protos import Message, parse
 from dumpdb.formats.wire import find_field
@@ -229,9 +229,7 @@ def _stated_length(header: bytes) -> int | None:
 
 def _matches_checksum(data: bytes) -> bool:
     """Returns whether the last four bytes of `data` are the masked CRC-32C of the rest."""
-    crc = google_crc32c.value(data[:-FOOTER])
-    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-    return bool(masked == int.from_bytes(data[-FOOTER:], "little"))
+    return masked_checksum(data[:-FOOTER]) == int.from_bytes(data[-FOOTER:], "little")
 
 
 def _scan(buffer: bytes) -> tuple[Integers, int]:

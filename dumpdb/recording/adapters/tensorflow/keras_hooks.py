@@ -13,12 +13,14 @@ import tensorflow as tf
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import saving_lib
 
-from dumpdb.recording.adapters.keras_support import hook_callbacks, hook_loading
+from dumpdb.recording.adapters import layer_lists
+from dumpdb.recording.adapters.keras_support import hook_callbacks, hook_loading, report_frozen_layers
 from dumpdb.recording.adapters.tensorflow import private_api
 from dumpdb.recording.adapters.tensorflow.adapter import TensorFlowAdapter
 from dumpdb.recording.adapters.tensorflow.detection import is_variable
 from dumpdb.recording.adapters.tensorflow.graph.graph_annotations import UPDATE_COUNT, OptimizerScalar, annotations_of
 from dumpdb.recording.adapters.tensorflow.private_api import Tensor
+from dumpdb.recording.adapters.tensorflow.state.variable_lookup import key_of
 from dumpdb.recording.adapters.tensorflow.state.variable_values import value_of
 from dumpdb.recording.hooks.patching import hide_frame
 
@@ -110,9 +112,19 @@ class KerasHooks:
             self._steps.close()
         self._steps.batch = batch
 
-    def _after_batch(self, *_: Any, **__: Any) -> None:
+    def _after_batch(self, callbacks: Any, *_: Any, **__: Any) -> None:
+        """Ends the segment. After a pass's first batch, when the model is built, it checks the layers' settings."""
+        is_first = self._steps.batch == 0
         self._steps.close()
         self._steps.batch = None
+        if is_first and (written := self._steps.written_by_last_evaluation):
+            names = [
+                layer.name for layer in callbacks.model._flatten_layers() if _state_of_training_mode(layer) & written
+            ]
+            if names:
+                self._adapter.sink.on_observation(layer_lists.layers_in_training_mode(names))
+        elif is_first and self._steps.epoch is not None:
+            report_frozen_layers(callbacks.model, self._adapter.sink)
 
     def _before_making(self, attribute: str, model: Any, force: bool = False) -> None:
         """Makes Keras trace its step function again, if it was traced before the recorder began.
@@ -205,6 +217,13 @@ class KerasHooks:
 
     def _subject_of(self, optimizer: Any) -> str:
         return self._adapter.subjects.assign(id(optimizer), optimizer.name)
+
+
+def _state_of_training_mode(layer: Any) -> set[int | None]:
+    """Returns the keys of the variables that a dropout or batch norm layer writes only in training mode."""
+    if isinstance(layer, keras.layers.Dropout | keras.layers.BatchNormalization):
+        return set(map(key_of, layer.non_trainable_variables))
+    return set()
 
 
 def _is_made_by_keras(function: Any) -> bool:

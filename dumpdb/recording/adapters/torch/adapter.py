@@ -72,7 +72,7 @@ class TorchAdapter:
         self.steps = StepTracker(sink, self.state, probe, reads)
         self.entry_recorder = EntryRecorder(self.steps, self.variables, self.models, self.state)
         self.other_threads = OtherThreads(sink, guard, tensor_checks.scalar_of)
-        self.calls = calls = CallHandler(self.steps, self.entry_recorder, probe)
+        self.calls = calls = CallHandler(sink, self.steps, self.entry_recorder, probe)
         self.loaders = calls.loaders
         graphs = CudaGraphs(sink, self.steps, self.entry_recorder)
         self.hooks = TorchHooks(guard, calls, probe, self.other_threads, graphs)

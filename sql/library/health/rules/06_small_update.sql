@@ -8,7 +8,8 @@ SELECT
         || 'that has not risen since the start.' AS reason,
     'Raise the learning rate.' AS advice,
     'update_norm' AS needs, 'small_update' AS cause,
-    ['unchanged_variable', 'gradient_underflow', 'no_gradient', 'skipped_updates'] AS follows;
+    ['unchanged_variable', 'gradient_underflow', 'no_gradient', 'skipped_updates', 'gradient_near_epsilon']
+        AS follows;
 
 -- Internal: at the end of each span of steps, gives the largest relative update (update norm / variable norm) in the
 -- later half of the steps so far.

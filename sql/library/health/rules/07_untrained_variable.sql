@@ -4,19 +4,20 @@ INSERT INTO health_rules BY NAME
 SELECT
     'no_gradient' AS rule, 'above' AS direction, 10 AS threshold, 5 AS note_threshold,
     'The number of updates for which a trainable variable has never had a gradient.' AS meaning,
-    'Layers before one whose weights start at 0 have no gradient until the first update. If the gradient is 0 and not '
-        || 'None, a warning also needs that of the whole layer to be 0, and a loss that is stuck.' AS reason,
+    'An unused head is harmless. So if the gradient is None, a warning also needs the first layer to have none. If it '
+        || 'is 0, a warning needs that of the whole layer to be 0, and a loss that is stuck.' AS reason,
     'Look for stop_gradient, rounding, NumPy or a weight of 0 between it and the loss, or freeze it.' AS advice,
-    'gradient_norm' AS needs, 'no_gradient' AS cause, ['dead_units'] AS follows;
+    'gradient_norm' AS needs, 'no_gradient' AS cause, ['dead_units', 'unused_gradient'] AS follows;
 
 INSERT INTO health_rules BY NAME
 SELECT
     'unchanged_variable' AS rule, 'above' AS direction, 20 AS threshold, 1 AS note_threshold,
     'The number of updates for which a variable that has a gradient has never changed.' AS meaning,
     'A step that updates nothing counts a tenth unless the learning rate is 0, since it may accumulate gradients. '
-        || 'Gradients that are taken beside another training, and update nothing, may be for analysis.' AS reason,
-    'Check the learning rate, and that the optimizer is given this variable.' AS advice,
-    'norm' AS needs, 'unchanged_variable' AS cause, ['skipped_updates'] AS follows;
+        || 'A job that ends without any update is warned of from 3 on. Gradients that are taken beside another '
+        || 'training, and update nothing, may be for analysis.' AS reason,
+    'Check that the optimizer steps, that it is given this variable, and its learning rate.' AS advice,
+    'norm' AS needs, 'unchanged_variable' AS cause, ['skipped_updates', 'unused_gradient'] AS follows;
 
 INSERT INTO health_rules BY NAME
 SELECT
@@ -31,8 +32,8 @@ SELECT
 --     stays_stuck, learning_rate
 --   spans_table: rows of _health_variable_spans; uses training_id, variable_id, subject, layer, least_norm, norm,
 --     gradient_norm, update_norm
---   metrics_table: rows of _health_other_metrics; uses training_id, step, subject, layer, measure
---   trainings_table: rows of _health_trainings; uses training_id, is_only_training
+--   metrics_table: rows of _health_other_metrics; uses training_id, step, position, subject, layer, measure
+--   trainings_table: rows of _health_trainings; uses training_id, is_only_training, has_ended
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   learning_rate
 CREATE OR REPLACE MACRO _health_evaluate_untrained_variable(
@@ -50,12 +51,21 @@ whole_trainings AS MATERIALIZED (
     FROM query_table(spans_table)
     GROUP BY ALL
 ),
+last_surveys AS (
+    SELECT
+        *,
+        arg_min(layer, position) FILTER (measure = 'output_max') OVER (PARTITION BY training_id, step) AS first_layer
+    FROM query_table(metrics_table)
+    WHERE measure IN ('unconnected', 'left_out', 'output_max')
+    QUALIFY step = max(step) OVER (PARTITION BY training_id)
+),
 untrained AS (
     -- The gradient has always been 0.
     SELECT
         training_id, subject, layer, 'no_gradient' AS rule,
         max(largest_gradient) OVER (PARTITION BY training_id, coalesce(layer, subject)) = 0 AS may_warn,
-        true AS needs_stuck_loss
+        true AS needs_stuck_loss,
+        false AS is_final
     FROM whole_trainings
     QUALIFY largest_gradient = 0
     UNION ALL
@@ -63,16 +73,19 @@ untrained AS (
     SELECT
         training_id, subject, layer, 'unchanged_variable',
         NOT bool_and(is_unchanged) OVER (PARTITION BY training_id) OR is_only_training,
-        false
+        false,
+        bool_and(is_unchanged) OVER (PARTITION BY training_id) AND is_only_training AND has_ended
     FROM whole_trainings
     JOIN query_table(trainings_table) USING (training_id)
     QUALIFY is_unchanged AND largest_gradient > 0
     UNION ALL
-    -- The last survey found the gradient None, or never asked for. output_max only marks the steps of surveys.
-    SELECT training_id, subject, layer, if(measure = 'unconnected', 'no_gradient', 'left_out_variable'), true, false
-    FROM query_table(metrics_table)
-    WHERE measure IN ('unconnected', 'left_out', 'output_max')
-    QUALIFY step = max(step) OVER (PARTITION BY training_id) AND measure <> 'output_max'
+    -- The gradient is None, or never asked for. A cut in the graph leaves every layer before it without one, the first
+    -- included, whereas an unused head comes late.
+    SELECT
+        training_id, subject, layer, if(measure = 'unconnected', 'no_gradient', 'left_out_variable'),
+        bool_or(measure = 'unconnected' AND layer = first_layer) OVER (PARTITION BY training_id), false, false
+    FROM last_surveys
+    WHERE measure <> 'output_max'
 ),
 -- Only the steps at which a count can first reach a threshold, so that many untrained variables make few rows.
 sampled_steps AS (
@@ -86,6 +99,7 @@ SELECT
     training_id, step, rule, subject, layer,
     if(rule = 'unchanged_variable', round(update_chances, 1), update_count) AS value,
     may_warn AND (stays_stuck OR NOT needs_stuck_loss) AS may_warn,
+    is_final AND value >= 3 AS must_warn,
     learning_rate
 FROM untrained
 JOIN sampled_steps USING (training_id);

@@ -31,9 +31,11 @@ from dumpdb.recording.adapters.tensorflow.graph import graph_queries
 from dumpdb.recording.adapters.tensorflow.graph.graph_annotations import Gradients, OpSite, OptimizerScalar
 from dumpdb.recording.adapters.tensorflow.graph.op_kinds import OpKind
 from dumpdb.recording.adapters.tensorflow.graph.reserve_space import reserved_outputs
+from dumpdb.recording.adapters.tensorflow.metrics import optimizer_checks
 from dumpdb.recording.adapters.tensorflow.metrics.activation_stats import (
     ActivationRows,
     activation_site_of,
+    measured_tensor,
     statistics_of,
 )
 from dumpdb.recording.adapters.tensorflow.metrics.step_metrics import EagerMetricOps, VectorLayout
@@ -103,6 +105,8 @@ class StepTracker:
         self.epoch: int | None = None  # These two are set by the Keras hooks.
         self.batch: int | None = None
         self.keras_arrays = KerasArrays()
+        # The ids of the variables that the latest function has written, unless that function trains.
+        self.written_by_last_evaluation: frozenset[int] = frozenset()
         # The Keras optimizers, by the keys of their learning rates.
         self.optimizers: weakref.WeakValueDictionary[MetricKey, Any] = weakref.WeakValueDictionary()
         # Whether the program has begun to train or to evaluate. Until then it only builds its model, and its scalars
@@ -169,7 +173,7 @@ class StepTracker:
                 variables.note_needed([inputs[0]._id])
         self.sites_by_attributes[id(attributes)] = attributes, site
         if progress.has_tape and outputs and self._sink.wants_activation_stats:
-            self._measure_op_activations(op_type, site, outputs[0])
+            self._measure_op_activations(op_type, site, measured_tensor(op_type, inputs, outputs))
         if self.has_begun and kind is OpKind.PURE and site.phase == "forward":
             for slot, output in enumerate(outputs):
                 if not output._rank() and output._datatype_enum() in _FLOATS and slot not in reserved_outputs(op_type):
@@ -265,6 +269,7 @@ class StepTracker:
             variables.prepare_update(function.written, function.rescued, function.uncheckable)
         written = [ids[index] for index in function.written_inputs]
         variables.note_writes(written, is_update=function.trains or follows_gradients)
+        self.written_by_last_evaluation = frozenset(() if function.trains or follows_gradients else written)
         return keys
 
     def end_call(
@@ -434,9 +439,7 @@ class StepTracker:
         activation_rows = self._activation_rows
         self._activation_rows = []
         if trains and metrics.keys and self._sink.wants_activation_stats:
-            found = survey_metrics(activation_rows) | dict.fromkeys(self._untrained.metric_keys(), 1.0)
-            stepped = ((key.subject, optimizer) for key, optimizer in self.optimizers.items() if key in metrics.keys)
-            found |= float16_state_metrics(stepped)
+            found = self._survey(activation_rows, metrics)
             metrics.keys = (*metrics.keys, *found)
             metrics.values = np.append(metrics.values, list(found.values()))
         metrics.evaluates = self.batch is not None and bool(metrics.keys)
@@ -472,7 +475,16 @@ class StepTracker:
             segment.entries.append(UpdateLeftOut(spoiled))
         metrics.needs_snapshot |= variables.has_spoiled_buffer(dict(changes)) or variables.is_about_to_forget_a_write()
 
-    # Activation statistics
+    # Surveys
+
+    def _survey(self, activation_rows: ActivationRows, metrics: StepMetrics) -> dict[MetricKey, float]:
+        """Returns what a survey measures beside the step's `metrics`."""
+        stepped = [(key.subject, optimizer) for key, optimizer in self.optimizers.items() if key in metrics.keys]
+        found = survey_metrics(activation_rows) | dict.fromkeys(self._untrained.metric_keys(), 1.0)
+        for name, optimizer in stepped:
+            found |= optimizer_checks.gradients_over_epsilon(self._sink, name, optimizer, self._variables, metrics)
+            optimizer_checks.check_underflow(self._sink, name, optimizer)
+        return found | float16_state_metrics(stepped)
 
     def _measure_call_activations(self, function: WatchedFunction, arguments: Sequence[Tensor]) -> None:
         is_part_of_step = function.trains or self._progress.has_tape

@@ -19,7 +19,7 @@ from dumpdb.recording.adapters.tensorflow.graph.graph_annotations import OpSite
 from dumpdb.recording.adapters.tensorflow.graph.graph_queries import TensorPath
 from dumpdb.recording.adapters.tensorflow.graph.op_kinds import OpKind, kind_of
 from dumpdb.recording.adapters.tensorflow.private_api import Graph, Operation, Tensor
-from dumpdb.recording.metrics.activation_stats import GRADIENT, ActivationSite
+from dumpdb.recording.metrics.activation_stats import ATTENTION, GRADIENT, ActivationSite
 
 # The op types whose outputs are measured, by their kind of activation.
 _ACTIVATION_PATTERNS = {
@@ -28,6 +28,7 @@ _ACTIVATION_PATTERNS = {
     "tanh": "Tanh",
     "sigmoid": "Sigmoid",
     "exponential": "Exp",
+    ATTENTION: "Softmax",
 }
 _REDUCTIONS = Reductions(
     max_per_unit=lambda rows: tf.reduce_max(rows, 0),
@@ -47,10 +48,17 @@ def _activation_of(op_type: str) -> str | None:
     )
 
 
+def measured_tensor(op_type: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Tensor:
+    """Returns the tensor of an op that a survey looks at: its first output, or the logits of a softmax."""
+    return inputs[0] if _activation_of(op_type) == ATTENTION else outputs[0]
+
+
 def activation_site_of(op_type: str, name: str, site: OpSite, output: Tensor) -> ActivationSite | None:
     """Describes an op's output if it is worth measuring: an activation, or the float16 gradient of a linear op."""
     activation = _activation_of(op_type)
     if not activation or not output.dtype.is_floating or (output.shape.rank or 0) < 2 or site.phase == "update":
+        return None
+    if activation == ATTENTION and output.shape.rank < 3:
         return None
     if site.phase == "backward":
         if activation != "linear" or output.dtype != tf.float16:
@@ -71,7 +79,7 @@ def statistics_of(tensor: Tensor, activation: str) -> Tensor:
     wide = tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
     shape = tf.shape(wide)
     rows = tf.reshape(wide, [tf.reduce_prod(shape[:-1]), shape[-1]])
-    size = tf.reduce_max(rows if activation == "rectified" else tf.abs(rows))
+    size = tf.reduce_max(rows if activation in ("rectified", ATTENTION) else tf.abs(rows))
     if activation == GRADIENT:
         size = tf.sqrt(tf.math.divide_no_nan(tf.reduce_sum(rows * rows), tf.math.count_nonzero(rows, dtype=rows.dtype)))
     idle = count_idle_units(rows, activation, _REDUCTIONS) if activation in IDLE_KINDS else 0
@@ -85,6 +93,10 @@ class _InlinedOp:
     op: Operation = None
     inputs: Sequence["_Source"] = ()
     made: Sequence[Tensor] = field(default=(), repr=False)  # Its outputs in the probe's graph.
+
+    def measured(self) -> Tensor:
+        """Returns its `measured_tensor` in the probe's graph."""
+        return measured_tensor(self.op.type, [source.made[slot] for source, slot in self.inputs], self.made)
 
 
 _Source = tuple[_InlinedOp, int]  # An output of an inlined op.
@@ -115,7 +127,7 @@ class ActivationProbe:
             for node in self._nodes:
                 if node in needed:
                     node.made = _repeat(node.op, [source.made[slot] for source, slot in node.inputs])
-            return tf.stack([statistics_of(node.made[0], site.curve) for node, site in sites.items()])
+            return tf.stack([statistics_of(node.measured(), site.curve) for node, site in sites.items()])
 
         specs = [tf.TensorSpec(None, tensor.dtype) for tensor in arguments]
         self._function = tf.function(survey, autograph=False).get_concrete_function(*specs) if sites else None

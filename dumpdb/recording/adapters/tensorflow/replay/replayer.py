@@ -27,7 +27,7 @@ from dumpdb.recording.adapters.tensorflow.state.snapshots import TensorFlowSnaps
 from dumpdb.recording.adapters.tensorflow.state.variables import Variables
 from dumpdb.recording.adapters.tensorflow.tracing.tracer import OpDescription, ReplayValue, Tracer
 from dumpdb.recording.errors import UnreplayableError
-from dumpdb.recording.trace.ops import Output, Trace
+from dumpdb.recording.trace.ops import Output, Trace, TracePurpose
 
 _LEFT_OUT = "it needs variables that are too large for a snapshot within --memory-mb, such as the optimizer's state"
 
@@ -60,8 +60,10 @@ class TensorFlowReplayer:
         last_backward = len(entries)  # The update after the entry at this position is left out.
         final_gradients: dict[int, int] = {}
         left_out = next((entry for entry in entries if isinstance(entry, UpdateLeftOut)), None)
+        purpose = trace.purpose if trace else None
         if left_out:
             interpreter.spoiled = left_out.spoiled
+        if left_out or purpose is TracePurpose.SAMPLE_LOSSES:
             last_backward, final_gradients = _end_of_backward_pass(entries)
 
         last_uses = {key: index for index, entry in enumerate(entries) for key in _inputs_of(entry)}
@@ -81,9 +83,9 @@ class TensorFlowReplayer:
             for key in segment.made.intersection([*_inputs_of(entry), *getattr(entry, "outputs", ())]):
                 if last_uses.get(key, index) == index and not self._values[key].bad_contents:
                     self._freed[key] = self._values.pop(key).output
-        if trace and trace.is_failing and interpreter.has_left_out and not any(trace.bad_outputs()):
+        if trace and purpose is TracePurpose.FAILURE and interpreter.has_left_out and not any(trace.bad_outputs()):
             raise UnreplayableError(_LEFT_OUT)
-        if trace and trace.is_failing and interpreter.tracer and isinstance(segment.data, ArrayBatch):
+        if trace and trace.lists_samples and interpreter.tracer and isinstance(segment.data, ArrayBatch):
             segment.data.describe(trace, interpreter.tracer.feeds)
 
     def snapshot(self) -> TensorFlowSnapshot:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from dumpdb.recording.adapter import Sink
 from dumpdb.recording.adapters.torch.capture.entry_recorder import Arguments, EntryRecorder
 from dumpdb.recording.adapters.torch.capture.loaders import LoaderWatcher
 from dumpdb.recording.adapters.torch.capture.steps import StepTracker
@@ -47,7 +48,7 @@ class RunningCall(NamedTuple):
 class CallHandler:
     """Receives the events of `TorchHooks`. Its methods run inside the hook guard, so they may use PyTorch."""
 
-    def __init__(self, steps: StepTracker, entry_recorder: EntryRecorder, probe: ActivationProbe) -> None:
+    def __init__(self, sink: Sink, steps: StepTracker, entry_recorder: EntryRecorder, probe: ActivationProbe) -> None:
         self._entry_recorder = entry_recorder
         self._steps = steps
         self._probe = probe
@@ -55,7 +56,7 @@ class CallHandler:
         self._running: CallEntry | None = None
         # The other optimizers that have stepped inside the running call, with the variables that they update.
         self._updated_within: dict[Optimizer, list[Variable]] = {}
-        self.loaders = LoaderWatcher(steps.history)
+        self.loaders = LoaderWatcher(sink, steps.history)
 
     @property
     def has_gradients(self) -> bool:
@@ -111,6 +112,8 @@ class CallHandler:
         if self._expected:
             steps.before_backward()
         call = self._running = self._entry_recorder.begin_call(function, args, kwargs, owners)
+        if call_kind is CallKind.MODULE and not call.exec_context.has_grad:
+            steps.on_call_without_gradients(args[0], call.stack)
         trained = []
         for optimizer in self._expected:
             with torch.no_grad():
@@ -160,7 +163,7 @@ class CallHandler:
         """Handles the return of an op outside any module. `call` is what `begin_op` returned."""
         self._entry_recorder.end_op(call, function, info, arguments, result)
         if self._steps.wants_activation_stats and self._steps.has_graph and not self._steps.trains:
-            self._probe.look_at(function, result)
+            self._probe.look_at(function, arguments, result)
         if self._updated_within:
             self._end_updates_within()
 

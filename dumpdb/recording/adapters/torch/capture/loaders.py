@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate, default_convert
 
+from dumpdb.recording.adapter import Sink
 from dumpdb.recording.adapters.keras_arrays import KerasArrays
 from dumpdb.recording.adapters.torch import private_api
 from dumpdb.recording.adapters.torch.capture.epochs import EpochCounter
+from dumpdb.recording.adapters.torch.metrics.batch_checks import RepeatedBatches
 from dumpdb.recording.adapters.torch.model.model_names import name_in_program
 from dumpdb.recording.adapters.torch.segments.data_origins import DataOrigin
 from dumpdb.recording.adapters.torch.segments.exec_context import RngState
@@ -52,14 +54,16 @@ class _Iteration:
     skipped: int = 0  # Batches at the start of the epoch.
     shuffling: Shuffling | None = None
     rng: RngState | None = None  # From before the latest batch was read, if this process reads them.
+    repeats: RepeatedBatches | None = None  # Set in the first pass over a loader with several workers.
 
 
 class LoaderWatcher:
     """Receives the keys that each DataLoader takes from its sampler, and the batches that it returns."""
 
-    def __init__(self, history: SegmentHistory) -> None:
+    def __init__(self, sink: Sink, history: SegmentHistory) -> None:
         self.epochs = EpochCounter()
         self.keras_arrays: KerasArrays | None = None  # Set by Keras's hooks.
+        self._sink = sink
         self._history = history
         self._iterations: WeakIdDict[_Iteration] = WeakIdDict()
         self._sources: WeakIdDict[LoaderSource] = WeakIdDict()  # By the loader's sampler.
@@ -94,6 +98,11 @@ class LoaderWatcher:
             iteration.loader_pass.shuffling = iteration.shuffling
             iteration.source = self._source_of(iterator)
             iteration.skipped = _skipped_by(sampler)
+            iteration.repeats = None
+            if iterator._num_workers > 1 and iteration.loader_pass.epoch == 0:
+                iteration.repeats = RepeatedBatches(self._sink, iteration.source.indexes.name, iterator._num_workers)
+        if iteration.repeats:
+            iteration.repeats.add(batch)
         loaded = LoadedBatch(iteration.loader_pass, iteration.skipped + iterator._num_yielded - 1, iteration.source)
         keys = _keys_of_batch(iteration, iterator)
         if keys is not _UNKNOWN and not isinstance(iterator._dataset, IterableDataset):

@@ -16,13 +16,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dumpdb.recording.adapter import MetricKey, NonFinite, Sink, StepMetrics
-from dumpdb.recording.adapters.float16_state import float16_state_metrics
 from dumpdb.recording.adapters.torch.metrics.activation_stats import ActivationProbe
 from dumpdb.recording.adapters.torch.metrics.early_checks import EarlyChecks
 from dumpdb.recording.adapters.torch.metrics.global_norms import GlobalNorms
+from dumpdb.recording.adapters.torch.metrics.gradient_use import UnclearedGradients, UnusedGradients
 from dumpdb.recording.adapters.torch.metrics.program_counts import ProgramCounts
 from dumpdb.recording.adapters.torch.metrics.scalar_reads import ScalarReads
 from dumpdb.recording.adapters.torch.metrics.step_metrics import MetricCollector, OptimizerId
+from dumpdb.recording.adapters.torch.metrics.survey import Surveyor
 from dumpdb.recording.adapters.torch.model.sharding import local_part
 from dumpdb.recording.adapters.torch.model.variables import Variable, values_by_variable
 from dumpdb.recording.adapters.torch.process_group import has_peers
@@ -38,7 +39,6 @@ from dumpdb.recording.adapters.torch.tensors.pytree import leaves
 from dumpdb.recording.adapters.torch.tensors.tensor_checks import is_bad, is_plain, size_of, worst_value
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 from dumpdb.recording.adapters.unique_names import UniqueNames
-from dumpdb.recording.metrics.activation_stats import survey_metrics
 from dumpdb.recording.trace.ops import Frame
 
 _MOST_ENTRIES = 100_000  # A segment ends above this length, even without an update.
@@ -60,6 +60,9 @@ class StepTracker:
         self._variables = state.variables
         self._probe = probe
         self._reads = reads
+        self._surveyor = Surveyor(sink, state, probe, self.metrics)
+        self._uncleared = UnclearedGradients(sink)
+        self._unused = UnusedGradients(sink, state.models)
         self._global_norms = GlobalNorms(sink, state)
         self._early_checks = EarlyChecks(sink, state, self.metrics, on_bad_tensor=self._request_snapshot)
         # For each scaled loss: the slot of the unscaled one, its value, and the scale.
@@ -115,6 +118,11 @@ class StepTracker:
             self.counts.read_trainer()
             self.starts.complete(self._start)
 
+    def on_call_without_gradients(self, model: torch.nn.Module, stack: Sequence[Frame]) -> None:
+        """Notes the call of a module under `no_grad`, which outside a step may be a validation."""
+        if model.training and not self.has_graph:
+            self._surveyor.module_settings.on_call_without_gradients(model, stack)
+
     def before_data(self) -> None:
         """Ends the segment if it is complete, since the program is turning to new data."""
         segment = self.builder.segment
@@ -147,6 +155,8 @@ class StepTracker:
             self.counts.read_trainer()
             self.starts.complete(self._start)
             self._note_left_gradients()
+        elif self.may_have_cleared:
+            self._reads.then(self._uncleared.forget)
 
     def _has_skipped_update(self) -> bool:
         """Returns whether the program has dropped a bad step, so that a new backward pass begins the next one.
@@ -170,16 +180,18 @@ class StepTracker:
         """Saves the gradients that the last step has left, unless they are zeros or the snapshots are partial."""
         left = {variable: gradient for variable, gradient in self._variables.gradients().items() if variable.is_trained}
         if not left:
+            self._reads.then(self._uncleared.forget)
             return
         norms: dict[Variable, float] = {}
 
-        def note_if_bad() -> None:
+        def on_norms() -> None:
             self._inherits_bad_gradient = not math.isfinite(sum(norms.values()))
+            self._uncleared.before_first_backward(norms)
 
         dense = [gradient._values() if gradient.is_sparse else gradient for gradient in left.values()]
         with torch.no_grad():
             self._reads.add_norms(list(left), dense, norms.update)
-        self._reads.then(note_if_bad)
+        self._reads.then(on_norms)
         if self._state.snapshots.is_partial:
             return
         saved: dict[Variable, Tensor | None] = {}
@@ -210,6 +222,10 @@ class StepTracker:
             changing = {variable: gradient for variable, gradient in gradients.items() if not variable.is_constant}
             self._save_gradients(changing, is_from_peers=True)
         self.metrics.add_gradients(gradients)
+        if returned is not None:  # The program will assign them.
+            self._reads.then(self._uncleared.forget)
+        if not self._variables.sharding.has_shards:
+            self._unused.after_backward(gradients)
         self.scalar_reads.on_backward(stack)
         self._reads.then(partial(self._note_bad_batch, self.builder, self.builder.origin))
 
@@ -239,6 +255,7 @@ class StepTracker:
         if loss is not None:
             self._add_loss(loss)
         self.metrics.add_gradients(self._variables.gradients())
+        self._reads.then(self._uncleared.forget)  # The call may have cleared them.
         self.after_update(trained)
 
     def add_scaled_loss(self, scaled: Tensor, loss: Tensor, scale: Tensor | float) -> None:
@@ -276,6 +293,7 @@ class StepTracker:
                     unmeasured[variable] = local_part(tensor.grad)
             elif tensor.requires_grad and not variable.is_trained:
                 self._unconnected.append(variable)
+        self._unused.on_step(optimizer, bool(trained))
         self._variables.before_update(trained)
         self.metrics.add_gradients(unmeasured)
         self.metrics.measure_before_update(trained)
@@ -409,6 +427,7 @@ class StepTracker:
         An optimizer that is made for gradients which wait for their update, as in Pyro, is part of the current step.
         """
         self._is_functional = False
+        self._unused.on_new_optimizer(optimizer)
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.grad is not None]
         variables = [self._variables.get(tensor) for tensor in tensors]  # None if a module has made it in this step.
         if self.trains and (None in variables or self._is_waiting_for_update(variables)):
@@ -450,7 +469,11 @@ class StepTracker:
         has_updated = is_provisional or any(self.metrics.updates.values())
         has_bad_gradient = not is_provisional and self.metrics.has_bad_gradient
         scalar_reads.end(has_died=raised_on_bad_value, is_bad_step=not is_provisional and self.metrics.is_bad)
+        self._surveyor.module_settings.end_segment(self.trains)
+        self._unused.withdraw_trained()
         if has_updated:
+            if self._backward_passes:
+                self._reads.then(partial(self._uncleared.after_update, self.metrics.updates))
             self._max_backward_passes = max(self._max_backward_passes, self._backward_passes)
         keys, values = self.metrics.collect(self._other_metrics(), on_late_bad_update=self._request_snapshot)
 
@@ -497,20 +520,12 @@ class StepTracker:
         self.needs_snapshot = True
 
     def _other_metrics(self) -> dict[MetricKey, float]:
-        """Returns the metrics that the program has read.
-
-        In a survey step, it adds the activation statistics, and flags weights with no gradient and state in float16.
-        """
+        """Returns the metrics that the program has read, and in a survey step those of the survey."""
         readings = self.scalar_reads.readings
         if not (self.trains and self._sink.wants_activation_stats):
             return readings
-        unconnected = {
-            MetricKey(variable.name, "unconnected", variable.layer): 1.0
-            for variable in self._unconnected
-            if not variable.is_trained
-        }
-        stepped = ((its.subject, optimizer) for optimizer, its in self._optimizers.items() if its in self.metrics.rates)
-        return survey_metrics(self._probe.seen) | unconnected | float16_state_metrics(stepped) | readings
+        stepped = [(its.subject, optimizer) for optimizer, its in self._optimizers.items() if its in self.metrics.rates]
+        return self._surveyor.survey(self.builder.segment, stepped, self._unconnected) | readings
 
     def _register_parameter(self, tensor: Tensor) -> Variable | None:
         """Registers a tensor that an optimizer trains, which this segment may have taken for an input."""

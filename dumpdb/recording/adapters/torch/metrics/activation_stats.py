@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from dumpdb.formats.units import IDLE_KINDS, Reductions, count_idle_units
 from dumpdb.recording.adapters.torch import private_api
+from dumpdb.recording.adapters.torch.metrics import attention_logits
 from dumpdb.recording.adapters.torch.model.model_names import ModelNames, is_keras_layer
 from dumpdb.recording.adapters.torch.op_context import stack_info
 from dumpdb.recording.adapters.torch.tensors.device_reads import DeviceReads
@@ -19,7 +21,7 @@ from dumpdb.recording.adapters.torch.tensors.pytree import leaves
 from dumpdb.recording.adapters.torch.tensors.tensor_checks import is_plain
 from dumpdb.recording.hooks.guard import HookGuard
 from dumpdb.recording.hooks.patching import hide_frame
-from dumpdb.recording.metrics.activation_stats import GRADIENT, ActivationSite
+from dumpdb.recording.metrics.activation_stats import ATTENTION, GRADIENT, ActivationSite
 
 _WITH_FAST_PATH = nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer
 # The functions whose outputs are measured, by the shape of the curve that they compute.
@@ -65,6 +67,7 @@ class ActivationProbe(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         # This step's measurements. A site without numbers could not be measured.
         self.seen: list[tuple[ActivationSite, Sequence[float] | None]] = []
+        self.layers_without_gradients: set[str | None] = set()  # Those that the model itself has run under `no_grad`.
         self._models = models
         self._guard = guard
         self._reads = reads
@@ -78,26 +81,35 @@ class ActivationProbe(TorchFunctionMode):  # type: ignore[misc]
             hide_frame(error)
             raise
         if not torch.compiler.is_dynamo_compiling():
-            self._within_call(self.look_at, function, result)
+            self._within_call(self.look_at, function, (args, kwargs or {}), result)
         return result
 
     def miss(self, name: str) -> None:
         """Notes that a part of the model, such as compiled code, could not be measured."""
         self.seen.append((ActivationSite(name, None, "linear", 0), None))
 
-    def look_at(self, function: Any, result: Any) -> None:
-        """Measures a function's first output, if the function is a linear op or an activation function."""
+    def look_at(self, function: Any, arguments: tuple[Any, Any], result: Any) -> None:
+        """Measures the first output of a linear op or an activation function, and the logits of an attention."""
         name = getattr(function, "__name__", "")
-        if not (curve := _curve_of(name)) or private_api.is_transforming() or not (outputs := leaves(result)):
+        curve = _curve_of(name)
+        if not (curve or name in attention_logits.FUNCTIONS) or private_api.is_transforming():
             return
-        output = outputs[0]
-        if not (output.is_floating_point() and output.ndim > 1 and is_plain(output) and output.numel()):
+        output = next(iter(leaves(result)), None)
+        if output is None or not (
+            output.is_floating_point() and output.ndim > 1 and is_plain(output) and output.numel()
+        ):
             return
         found = stack_info(sys._getframe(), None)
         layer = next(filter(None, map(self._models.layer_of, found.modules)), None)
+        op = f"{name} in line {found.stack[-1][1]}" if found.stack else name
+        if name in attention_logits.FUNCTIONS:
+            self._measure_logits(ActivationSite(layer or op, layer, ATTENTION, 0), name, arguments)
+        if not curve:
+            return
+        if layer and not torch.is_grad_enabled():
+            self.layers_without_gradients.add(layer)
         if curve == "linear":
             self._has_channels_first = name.startswith("conv") and not any(map(is_keras_layer, found.modules))
-        op = f"{name} in line {found.stack[-1][1]}" if found.stack else name
         if not layer:
             subject = op
         elif not found.modules[0]._modules or is_keras_layer(found.modules[0]):  # The op is the whole layer.
@@ -108,6 +120,12 @@ class ActivationProbe(TorchFunctionMode):  # type: ignore[misc]
         self._measure(site, 1 if self._has_channels_first else -1, output)
         if curve == "linear" and output.dtype is torch.float16 and output.requires_grad:
             output.register_hook(partial(self._within_call, self._measure, site._replace(curve=GRADIENT), -1))
+
+    def _measure_logits(self, site: ActivationSite, name: str, arguments: tuple[Any, Any]) -> None:
+        # A FLOP counter must not see these ops, and a shape that was not foreseen is no fault of the recorder's.
+        with torch.no_grad(), private_api.without_dispatch_modes(), suppress(RuntimeError):
+            if (logit := attention_logits.largest_logit(name, *arguments)) is not None:
+                self._reads.add(logit.reshape(1), lambda found: self.seen.append((site, [*found, 0, 0, 0])))
 
     def _within_call(self, work: Callable[..., None], *args: Any) -> None:
         """Runs a measurement inside the program's call, where the recorder's other hooks are off."""

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from dumpdb.recording.adapters.torch.process_group import has_peers
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 
+_DATA_PARALLEL = ("DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel")
+
 
 def is_dtensor(tensor: Tensor) -> bool:
     """Returns whether a tensor is a DTensor. It tests the name of the class, since importing DTensor is slow."""
@@ -46,14 +48,16 @@ class Sharding:
         self.has_shards = False
         self.replays_together = False  # A module exchanges tensors with other ranks, as SyncBatchNorm does.
         self.updates_together = False  # An optimizer exchanges tensors with other ranks.
+        self.is_data_parallel = False  # A model is wrapped by DDP or FSDP, so each rank should have its own data.
         # The number of shards of each FSDP1 parameter. These are plain tensors, which do not know it themselves.
         self._flat_shards: WeakIdDict[int] = WeakIdDict()
 
     def note_model(self, model: Module) -> None:
-        """Notes the parameters that FSDP1 has flattened in a model."""
+        """Notes how a model is wrapped, and the parameters that FSDP1 has flattened in it."""
         if not has_peers():
             return
         for module in model.modules():
+            self.is_data_parallel |= any(kind.__name__ in _DATA_PARALLEL for kind in type(module).__mro__)
             if handle := _flat_handle_of(module):
                 self.has_shards = self.replays_together = True
                 for parameter in (handle.flat_param, *(handle.flat_param._params or ())):

@@ -61,6 +61,10 @@ class TensorValues:
             is_blank[block[:1]].logical_and_((_widened(self._tensor[block]) == 0).flatten(1).all(1))
         return array_of(is_blank)
 
+    def pick(self, classes: NDArray[np.int64]) -> NDArray[Any]:
+        indexes = torch.from_numpy(classes).to(self._tensor.device).unsqueeze(1)
+        return array_of(self._tensor.gather(1, indexes).squeeze(1))
+
     def fetch(self) -> NDArray[Any]:
         # To copy a strided tensor at once, PyTorch would first make it contiguous on its device.
         on_host = torch.empty(self.shape, dtype=self._tensor.dtype, device="cpu")
