@@ -41,26 +41,12 @@ _FILES_OF_INCIDENT = """
 _MISSING_WORKERS = "SELECT message FROM _core_missing_worker_gaps(?)"
 _SPOILING_INCIDENTS = "FROM incidents WHERE dump = ? AND outcome = 'spoiled'"
 _HARMFUL_INCIDENTS = "FROM incidents WHERE dump = ? AND _core_is_harmful_outcome(outcome) AND trigger <> 'error'"
-# A spike that an update has caused shows on every rank, and is one event. An incident that turns severe is a new one.
-_INCIDENT_KEY = """
-    coalesce(
-        'update/' || update_step, concat(part_name, '/', number, if(coalesce(variable, halt) IS NULL, '', '/severe'))
-    )
+_FIRST_SPIKES = """
+    SELECT event_key, min(incident) FROM _core_incident_events(?, true) JOIN incidents USING (dump, incident)
+    WHERE trigger = 'spike' GROUP BY event_key ORDER BY 2 LIMIT 5
 """
-_FIRST_SPIKES = f"""
-    SELECT {_INCIDENT_KEY} AS key, min(incident) FROM _core_incidents_with_facts()
-    WHERE dump = ? AND trigger = 'spike' GROUP BY key ORDER BY 2 LIMIT 5
-"""
-# While the job runs, an incident may be withdrawn until it has been replayed, and a bad metric may be harmless.
-_INCIDENTS_TO_ALERT = f"""
-    SELECT {_INCIDENT_KEY} AS key, i.*
-    FROM incidents i
-    JOIN _core_incidents_with_facts() USING (dump, incident)
-    WHERE dump = ? AND NOT is_from_peer AND (
-        ? OR (i.trigger = 'spike' OR i.run IS NOT NULL OR not_replayed IS NOT NULL)
-        AND (i.trigger <> 'metric' OR is_loss)
-    )
-    ORDER BY incident
+_INCIDENTS_TO_ALERT = """
+    SELECT event_key, i.* FROM _core_incident_events(?, ?) JOIN incidents i USING (dump, incident) ORDER BY incident
 """
 
 

@@ -38,7 +38,7 @@ AnswerType = TypeVar("AnswerType", bound=Answer[Any] | Matches)
 
 _UNFINISHED_RECORDINGS = """
     SELECT DISTINCT dump, root FROM stored_dumps JOIN stored_problems USING (dump)
-    WHERE kind = 'unfinished_recording' AND NOT replaced
+    JOIN _core_problem_kinds USING (kind) WHERE effect = 'end_missing' AND NOT replaced
 """
 
 

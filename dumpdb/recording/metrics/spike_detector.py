@@ -62,6 +62,7 @@ class SpikeDetector:
         self._count = 0
         self._initial_loss = 0.0
         self._aftermath_end = 0  # Until `_count` has passed this, a high loss belongs to an earlier jump.
+        self._damaged_above = math.inf  # A usual loss above this shows that a large update has done lasting damage.
         self._earlier_peak_rate = 0.0  # Of the steps that have left `_steps`.
 
     def add(self, step: StepTotals) -> bool:
@@ -70,13 +71,18 @@ class SpikeDetector:
             self.jump.later_losses.append(step.loss)
         jump = self._jump_at(step) if self._count >= _USUAL_STEPS else None
         if jump:
-            if self._count > self._aftermath_end:
-                self.jump = jump
-            # A damaged model fails on innocent rows for a while.
-            aftermath = LATER_STEPS if jump.update_step is None else _WINDOW
-            self._aftermath_end = max(self._aftermath_end, self._count + aftermath)
+            self._on_high_loss(jump)
         self._remember(step)
         return jump is not None
+
+    def _on_high_loss(self, jump: Jump) -> None:
+        """Sets `jump`, unless the loss is an effect of an earlier jump. A damaged model fails on innocent rows."""
+        follows_update = jump.update_step is not None
+        if self._count > self._aftermath_end and (follows_update or jump.usual_loss <= self._damaged_above):
+            self.jump = jump
+        self._aftermath_end = max(self._aftermath_end, self._count + (_WINDOW if follows_update else LATER_STEPS))
+        if follows_update:
+            self._damaged_above = min(self._damaged_above, jump.usual_loss + abs(jump.usual_loss))
 
     def _remember(self, step: StepTotals) -> None:
         if self._count < _FIRST_STEPS:

@@ -1,5 +1,5 @@
--- The incidents of recordings: the occasions on which a NaN, an infinity, an error or a loss spike showed in a training.
--- The recorder stores facts about each, and only this file derives outcomes from them.
+-- The incidents of recordings: the occasions on which a NaN, an infinity, an error or a loss spike showed in a
+-- training. The recorder stores facts about each, and only this file derives outcomes from them.
 
 -- Internal: the outcome of an incident: spoiled, recovered, skipped or finite.
 --   facts: a row of stored_incidents
@@ -86,6 +86,25 @@ SELECT
 FROM stored_incidents i
 JOIN stored_parts p USING (part_id)
 LEFT JOIN stored_runs r ON r.part_id = i.part_id AND r.graph_files[1] = i.ops_file;
+
+-- Internal: lists the incidents that the user should be told of. While the job runs, an incident may be withdrawn until
+-- it has been replayed, and a bad metric may yet turn out to be harmless.
+--   wanted_dump: a dump's name
+--   has_ended: whether the recording has ended
+-- Returns one row per incident that no other worker has caused:
+--   dump, incident
+--   event_key: equal for the spikes that one update causes on several ranks. It changes if an incident turns severe.
+CREATE OR REPLACE MACRO _core_incident_events(wanted_dump, has_ended) AS TABLE
+SELECT
+    i.dump, incident,
+    coalesce(
+        'update/' || update_step, concat(part_name, '/', number, if(coalesce(variable, halt) IS NULL, '', '/severe'))
+    ) AS event_key
+FROM _core_incidents_with_facts() i
+WHERE i.dump = wanted_dump AND NOT is_from_peer AND (
+    has_ended OR trigger = 'spike'
+    OR ((run IS NOT NULL OR not_replayed IS NOT NULL) AND (trigger <> 'metric' OR is_loss))
+);
 
 -- One row per occasion on which something went wrong in a recording. Repeats of one cause share a row.
 CREATE OR REPLACE VIEW incidents AS

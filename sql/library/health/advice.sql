@@ -59,7 +59,7 @@ CREATE OR REPLACE MACRO _health_advised_findings(findings_table, metrics_table) 
 WITH
 blamed AS MATERIALIZED (
     SELECT
-        * REPLACE (if(first_row.update_step IS NULL, advice, 'Lower the learning rate, or clip the gradients.') AS advice),
+        * REPLACE (if(first_row.update_step IS NULL, advice, 'Lower the learning rate.') AS advice),
         cause IN ('divergence', 'large_update') OR first_row.update_step IS NOT NULL OR (
             cause = 'dead_units'
             AND min(first_step) FILTER (cause = 'large_update') OVER (PARTITION BY training_id) <= first_row.step

@@ -45,7 +45,7 @@ LEFT JOIN (
 
 -- Internal: sums up what each rule found in each training.
 --   crossings_table: rows of _health_threshold_crossings; uses training_id, rule, step, subject, badness,
---     reaches_threshold, is_warning, must_warn, is_one_off
+--     reaches_threshold, is_warning, must_warn, is_one_off, judged_step
 --   ends_table: rows of _health_training_ends; uses all columns
 --   trainings_table: rows of _health_trainings; uses training_id, dump, worker
 --   rules_table: rows of _health_rules_with_thresholds; uses rule, cause, follows, advice, threshold, note_threshold,
@@ -65,7 +65,7 @@ WITH crossings_by_rule AS (
         training_id, rule,
         arg_min(crossing, (NOT is_warning, step, -badness, subject)) AS first_row,
         arg_max(crossing, (badness, -step)) AS worst_row,
-        min(step) AS first_step,
+        min(coalesce(judged_step, step)) AS first_step,
         count(DISTINCT step) AS step_count,
         count(DISTINCT subject) AS subject_count,
         bool_or(is_warning) AS has_warned,

@@ -35,7 +35,7 @@ GROUP BY ALL;
 --   dumps_table: rows of _health_selected_dumps; uses dump
 -- Returns one row per row of stored_observations that no later one has withdrawn:
 --   dump, worker, step, subject, measure, value, layer, detail
---   training_id: that of its step. If there is no such step, that of the first training, which may have no steps at all.
+--   training_id: that of its step, or without such a step that of the first training, which may have no steps
 --   job, rank_count: as in stored_recordings
 CREATE OR REPLACE MACRO _health_observations(dumps_table) AS TABLE
 SELECT

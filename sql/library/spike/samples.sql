@@ -40,7 +40,7 @@ ranked AS MATERIALIZED (
         greatest(loss - usual, 0) AS excess,
         row_number() OVER worst_first AS place,
         count(*) OVER of_step AS batch_size,
-        sum(excess) OVER (worst_first ROWS UNBOUNDED PRECEDING) / sum(excess) OVER of_step AS share_so_far,
+        sum(excess) OVER (worst_first ROWS UNBOUNDED PRECEDING) / nullif(sum(excess) OVER of_step, 0) AS share_so_far,
         median(excess) OVER (worst_first ROWS BETWEEN 1 FOLLOWING AND UNBOUNDED FOLLOWING) AS excess_of_others,
         -- Without this, the widest gap would lie between two losses that are both next to nothing.
         abs(usual) + sqrt(abs(usual * mean_loss)) AS floor_level,
@@ -51,8 +51,8 @@ ranked AS MATERIALIZED (
 cuts AS (
     SELECT part_id, number, step, arg_max(place, (gap, -place)) AS culprit_count
     FROM ranked
-    WHERE batch_size = 1 OR (
-        place <= batch_size / 2 AND share_so_far >= 0.7 AND gap >= 1.3
+    WHERE (batch_size = 1 AND excess > 0) OR (
+        place <= batch_size / 2 AND excess > 0 AND share_so_far >= 0.7 AND gap >= 1.3
         AND excess_of_others <= greatest(2 * abs(usual), 0.05 * (mean_loss - usual))
     )
     GROUP BY ALL

@@ -61,8 +61,9 @@ CREATE OR REPLACE MACRO _spike_update_sentences(facts) AS concat_ws(
         WHEN false THEN 'The learning rate did not jump.'
     END,
     CASE facts.has_gradient_jumped
-        WHEN true THEN format('The gradient of `{}` was {} times ', facts.variable, _spike_number(facts.gradient_factor))
-        WHEN false THEN 'No gradient was far above '
+        WHEN true
+            THEN format('The gradient of `{}` was {} times ', facts.variable, _spike_number(facts.gradient_factor))
+        WHEN false THEN 'No gradient of the backward pass was far above '
     END || if(facts.has_second_moment, 'the root of Adam''s second moment.', 'its usual size.')
 );
 

@@ -53,7 +53,8 @@ smoothed AS MATERIALIZED (
 targets AS (
     SELECT
         part_id, number, training, loss_number AS spike_number, smoothed.loss AS spike_loss,
-        greatest(high_before, usual_loss + greatest(0.1 * abs(usual_loss), 0.01 * least(i.loss - usual_loss, 1))) AS target
+        greatest(high_before, usual_loss + 0.1 * abs(usual_loss), usual_loss + 0.01 * least(i.loss - usual_loss, 1))
+            AS target
     FROM query_table(spikes_table) i
     JOIN smoothed USING (part_id, training, step)
 )
@@ -87,9 +88,8 @@ decays AS (
 suspects AS MATERIALIZED (
     SELECT part_id, number, training, coalesce(update_step, max(v.step)) AS suspect_step
     FROM query_table(spikes_table) i
-    JOIN (
-        FROM stored_vitals JOIN (SELECT DISTINCT part_id, sheet_id, training FROM stored_gauges) USING (part_id, sheet_id)
-    ) v USING (part_id, training)
+    JOIN (SELECT DISTINCT part_id, sheet_id, training FROM stored_gauges) USING (part_id, training)
+    JOIN stored_vitals v USING (part_id, sheet_id)
     WHERE v.step < i.step
     GROUP BY part_id, number, training, update_step
 ),
@@ -137,7 +137,8 @@ variables AS (
         part_id, number, subject AS variable,
         max(value) FILTER (age = 0 AND measure = 'update_norm') AS update_size,
         max(value) FILTER (age = 0 AND measure = 'gradient_norm') AS gradient,
-        weighted_avg(if(age > 0 AND measure = 'gradient_norm', value ** 2, NULL), coalesce(decay, 0.99) ** age) AS moment,
+        weighted_avg(if(age > 0 AND measure = 'gradient_norm', value ** 2, NULL), coalesce(decay, 0.99) ** age)
+            AS moment,
         bool_or(decay IS NOT NULL) AS has_second_moment
     FROM readings_before
     LEFT JOIN decays USING (part_id)
@@ -146,7 +147,8 @@ variables AS (
 ),
 gradients AS (
     SELECT DISTINCT ON (part_id, number)
-        part_id, number, variable, gradient / greatest(sqrt(moment), 1e-9 * gradient) AS gradient_factor, has_second_moment
+        part_id, number, variable, has_second_moment,
+        gradient / greatest(sqrt(moment), 1e-9 * gradient) AS gradient_factor
     FROM variables
     WHERE gradient > 0 AND moment IS NOT NULL
     ORDER BY gradient_factor DESC, variable

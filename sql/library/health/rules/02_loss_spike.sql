@@ -96,7 +96,8 @@ windows AS (
         bool_or(is_fresh_start) FILTER (age <= 10) AS follows_fresh_start,
         list({step: step, size: update_size}) FILTER (age <= 10) AS recent_updates
     FROM (SELECT training_id AS own_training_id, loss_number, unnest(range(1, 111)) AS age FROM raised) r
-    JOIN query_table(losses_table) earlier ON training_id = own_training_id AND earlier.loss_number = r.loss_number - age
+    JOIN query_table(losses_table) earlier
+        ON training_id = own_training_id AND earlier.loss_number = r.loss_number - age
     GROUP BY training_id, r.loss_number
 ),
 judged AS (
@@ -118,13 +119,16 @@ judged AS (
     FROM raised
     JOIN windows USING (training_id, loss_number)
 )
-SELECT training_id, step, loss_number, loss, usual, excess, excess / greatest(noise, 1e-9 * excess) AS score, update_step
+SELECT
+    training_id, step, loss_number, loss, usual, excess, update_step,
+    excess / greatest(noise, 1e-6 * initial, 1e-30) AS score
 FROM judged
 WHERE update_step IS NOT NULL OR stands_out OR undoes_training;
 
 -- Internal: judges each jump by the 10 losses after it. It is a spike if it follows a large update, ends abruptly or
 -- gets far worse. Otherwise it is a shift, as after a change of task. A high loss is no new jump within 10 steps of
--- another, or within 100 of one that followed a large update, since a damaged model fails on innocent rows.
+-- another. A damaged model fails on innocent rows, so after a large update that is 100 steps, and the data is not
+-- blamed while the usual loss is twice what it was.
 --   history_table: rows of _health_loss_history; uses what _health_losses_in_context does
 --   summaries_table: rows of _health_step_summaries; uses training_id, is_bad
 --   trainings_table: rows of _health_trainings; uses training_id, dump, worker, has_ended
@@ -132,13 +136,17 @@ WHERE update_step IS NOT NULL OR stands_out OR undoes_training;
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   loss, usual_loss, update_step
 --   incident: the recording's incident for that step; NULL if there is none
-CREATE OR REPLACE MACRO _health_evaluate_loss_spike(history_table, summaries_table, trainings_table, rules_table) AS TABLE
+CREATE OR REPLACE MACRO _health_evaluate_loss_spike(
+    history_table, summaries_table, trainings_table, rules_table
+) AS TABLE
 WITH
 spike_losses AS MATERIALIZED (FROM _health_losses_in_context(history_table)),
 jumps AS MATERIALIZED (
     FROM _health_high_losses('spike_losses', rules_table)
     WINDOW earlier AS (PARTITION BY training_id ORDER BY step ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
     QUALIFY (loss_number <= max(loss_number + if(update_step IS NULL, 10, 100)) OVER earlier) IS NOT true
+        AND (update_step IS NULL AND usual > min(usual + abs(usual)) FILTER (update_step IS NOT NULL) OVER earlier)
+            IS NOT true
 ),
 -- The excess of the jump and of each later loss, as a share of the jump's.
 later_shares AS (
@@ -162,7 +170,8 @@ verdicts AS (
 )
 SELECT
     training_id, v.step, if(is_spike, 'loss_spike', 'loss_shift') AS rule, 'loss' AS subject, score AS value,
-    true AS may_warn, true AS is_one_off, v.loss, usual AS usual_loss, v.update_step, incident
+    true AS may_warn, true AS is_one_off, v.step + 10 AS judged_step,
+    v.loss, usual AS usual_loss, v.update_step, incident
 FROM verdicts v
 JOIN query_table(trainings_table) t USING (training_id)
 LEFT JOIN (SELECT dump, worker, step, min(incident) AS incident FROM incidents WHERE trigger = 'spike' GROUP BY ALL) i

@@ -14,7 +14,7 @@ SELECT
     'unchanged_variable' AS rule, 'above' AS direction, 20 AS threshold, 1 AS note_threshold,
     'The number of updates for which a variable that has a gradient has never changed.' AS meaning,
     'A step that updates nothing counts a tenth unless the learning rate is 0, since it may accumulate gradients. '
-        || 'A job that ends without any update is warned of from 3 on. Gradients that are taken beside another '
+        || 'A job that ends without any update is warned of after 30 steps. Gradients that are taken beside another '
         || 'training, and update nothing, may be for analysis.' AS reason,
     'Check that the optimizer steps, that it is given this variable, and its learning rate.' AS advice,
     'norm' AS needs, 'unchanged_variable' AS cause, ['skipped_updates', 'unused_gradient'] AS follows;
@@ -89,7 +89,7 @@ untrained AS (
 ),
 -- Only the steps at which a count can first reach a threshold, so that many untrained variables make few rows.
 sampled_steps AS (
-    SELECT training_id, step, update_count, update_chances, stays_stuck, learning_rate
+    SELECT training_id, step, step_number, update_count, update_chances, stays_stuck, learning_rate
     FROM query_table(history_table)
     QUALIFY step_number <= 250
         OR step_number % 100 = 0
@@ -99,7 +99,7 @@ SELECT
     training_id, step, rule, subject, layer,
     if(rule = 'unchanged_variable', round(update_chances, 1), update_count) AS value,
     may_warn AND (stays_stuck OR NOT needs_stuck_loss) AS may_warn,
-    is_final AND value >= 3 AS must_warn,
+    is_final AND step_number >= 30 AS must_warn,
     learning_rate
 FROM untrained
 JOIN sampled_steps USING (training_id);

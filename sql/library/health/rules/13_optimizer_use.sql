@@ -48,7 +48,9 @@ LEFT JOIN (
     WHERE training_id IN (SELECT training_id FROM query_table(history_table) WHERE update_ratio > 0)
     GROUP BY dump, worker
 ) u ON u.dump = o.dump AND u.worker IS NOT DISTINCT FROM o.worker
-WHERE measure IN ('uncleared_gradient', 'idle_optimizer', 'cleared_before_step', 'wrong_parameters', 'not_in_optimizer');
+WHERE measure IN (
+    'uncleared_gradient', 'idle_optimizer', 'cleared_before_step', 'wrong_parameters', 'not_in_optimizer'
+);
 
 -- Internal: words a finding on the use of an optimizer.
 --   first_row: the row that the finding is about, as a struct
@@ -64,7 +66,8 @@ CREATE OR REPLACE MACRO _health_describe_optimizer_use(first_row, worst_row) AS 
     ) || CASE first_row.measure
         WHEN 'idle_optimizer' THEN format('its optimizer, {}, never steps.', first_row.detail)
         WHEN 'cleared_before_step' THEN format('the gradient is gone when {} steps.', first_row.detail)
-        WHEN 'wrong_parameters' THEN format('the optimizer, {}, holds other parameters, which get none.', first_row.detail)
+        WHEN 'wrong_parameters'
+            THEN format('the optimizer, {}, holds other parameters, which get none.', first_row.detail)
         ELSE 'no optimizer holds it.'
     END
 END;

@@ -44,7 +44,11 @@ checksums AS MATERIALIZED (
 ),
 extents AS (
     SELECT model_id, min(own_first) AS began, min(own_last) AS last_step
-    FROM (SELECT model_id, rank_count, training_id, min(step) AS own_first, max(step) AS own_last FROM checksums GROUP BY ALL)
+    FROM (
+        SELECT model_id, rank_count, training_id, min(step) AS own_first, max(step) AS own_last
+        FROM checksums
+        GROUP BY ALL
+    )
     GROUP BY model_id, rank_count
     HAVING count(*) = rank_count
 ),
@@ -74,11 +78,16 @@ GROUP BY model_id, training_ids, began, last_step;
 --   spread: by what share the norm of the subject differs between ranks, in the last span of steps that they share
 --   source_count: how many ranks or workers there are
 --   measure: that of the observation, for identical_batches
-CREATE OR REPLACE MACRO _health_evaluate_replicas(observations_table, history_table, spans_table, trainings_table) AS TABLE
+CREATE OR REPLACE MACRO _health_evaluate_replicas(
+    observations_table, history_table, spans_table, trainings_table
+) AS TABLE
 WITH
-drifts AS MATERIALIZED (FROM _health_replica_agreements(observations_table, history_table) WHERE first_step <= last_step),
+drifts AS MATERIALIZED (
+    FROM _health_replica_agreements(observations_table, history_table) WHERE first_step <= last_step
+),
 widest AS (
-    SELECT DISTINCT ON (model_id) model_id AS training_id, subject, any_value(layer) AS layer, 1 - min(norm) / max(norm) AS spread
+    SELECT DISTINCT ON (model_id)
+        model_id AS training_id, subject, any_value(layer) AS layer, 1 - min(norm) / max(norm) AS spread
     FROM (SELECT training_id AS model_id, unnest(training_ids) AS member_id FROM drifts)
     JOIN query_table(spans_table) s ON s.training_id = member_id
     GROUP BY model_id, step, subject
@@ -111,7 +120,8 @@ FROM checksums
 GROUP BY dump, job, rank_count
 HAVING bool_and(is_identical)
 UNION ALL
-SELECT training_id, step, 'identical_batches', subject, NULL, value, true, true, NULL, try_cast(detail AS BIGINT), measure
+SELECT
+    training_id, step, 'identical_batches', subject, NULL, value, true, true, NULL, try_cast(detail AS BIGINT), measure
 FROM query_table(observations_table)
 WHERE measure = 'repeated_batches';
 

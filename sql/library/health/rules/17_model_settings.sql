@@ -7,7 +7,8 @@ FROM (VALUES
         'frozen_layers', 0, 'The share of a model''s weights that is frozen.', 'Fine-tuning freezes layers on purpose.',
         'If they should learn, unfreeze them before the optimizer is made.'
     ), (
-        'training_mode', 1, 'The number of dropout and batch norm layers that are in training mode during a validation.',
+        'training_mode', 1,
+        'The number of dropout and batch norm layers that are in training mode during a validation.',
         'Monte Carlo dropout does this on purpose.',
         'Call model.eval() first, or in Keras pass on the argument training.'
     )
