@@ -71,6 +71,8 @@ test-blind: $(TENSORFLOW_INSTALLED) $(TORCH_INSTALLED) $(LIBRARIES_INSTALLED)
 	$(TENSORFLOW_VENV)/bin/python -m benchmarks.blind.score_observing tensorflow
 	$(TORCH_VENV)/bin/python -m benchmarks.blind.score_observing torch
 	$(TORCH_VENV)/bin/python -m benchmarks.blind.score_large
+	OMP_NUM_THREADS=1 $(TENSORFLOW_VENV)/bin/python -m benchmarks.blind.score_spikes tensorflow
+	OMP_NUM_THREADS=1 $(TORCH_VENV)/bin/python -m benchmarks.blind.score_spikes torch
 
 # The tests that lean on the libraries. The others try dumpdb's own logic on more dumps.
 # DuckDB 1.5 takes quadratic time to walk a chain, so that one of 100,000 nodes would take many minutes.

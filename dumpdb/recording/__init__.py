@@ -10,7 +10,7 @@ Where things are:
     adapters/       One package for each framework. docs/adapters.md says how to write one.
     recorder.py     Receives each segment from an adapter, and passes it through the next four packages.
     metrics/        The numbers of each step, and the triggers that they set off.
-    incidents/      Groups triggers into episodes and incidents, and decides when to replay.
+    incidents/      Groups triggers into episodes and incidents, follows loss spikes, and decides when to replay.
     replay/         The replay buffer, the search for the failing step, and the sandbox that a replay runs in.
     saved_step/     Saves a failing step, and puts it into today's program for `dumpdb replay`.
                     step_contents.py declares what it holds.

@@ -28,7 +28,10 @@ from dumpdb.replaying.program import command_for, run_program
 __all__ = ["Replay", "replay"]
 
 _RECORDINGS_WITH_INCIDENTS = """
-    SELECT dump, root FROM dumps WHERE dump IN (SELECT dump FROM incidents) AND NOT replaced ORDER BY dump
+    SELECT dump, root FROM dumps
+    WHERE dump IN (SELECT dump FROM incidents QUALIFY trigger <> 'spike' OR bool_and(trigger = 'spike') OVER ())
+        AND NOT replaced
+    ORDER BY dump
 """
 
 
@@ -90,9 +93,10 @@ def _original(db: Database, dump: str | None, incident: int | None) -> Original:
         dump = names[0]
     explanation = db.why(dump=dump, incident=incident)
     if incident is None and not explanation.has_verdict:  # An incident that did no harm is explained only on request.
-        if not db.sql("FROM incidents WHERE dump = ?", [dump]).fetchall():
+        query = "SELECT incident FROM incidents WHERE dump = ? ORDER BY trigger = 'spike', incident LIMIT 1"
+        if not (first := db.sql(query, [dump]).fetchall()):
             raise NotFoundError(f"'{dump}' has no incident to replay. Record a failing job with `dumpdb run`.")
-        return _original(db, dump, 0)
+        return _original(db, dump, first[0][0])
     number = explanation[0].incident if incident is None else incident
     if number is None:
         raise InputError(f"'{dump}' has no saved step. Record the job again with this version of `dumpdb run`.")
@@ -105,6 +109,11 @@ def _read(original: Original) -> SavedStep:
     about = f"Incident {original.incident} of '{original.dump}'"
     if not original.path.exists():
         verdict = original.explanation[0] if original.explanation.has_verdict else None
+        if verdict and verdict.kind == "spike":
+            raise InputError(
+                f"{about} is a loss spike, and a replay tests only for a NaN or an error. "
+                f"For its cause, run dumpdb why --incident {original.incident}."
+            )
         if verdict and verdict.step is None:
             raise InputError(
                 f"{about} is outside any training step, as in a validation. Run the program to test a fix."

@@ -243,7 +243,7 @@ def breaks(released, present, place=""):
     elif isinstance(released, list) and isinstance(present, list) and len(present) >= len(released):
         for position, value in enumerate(released):
             yield from breaks(value, present[position], f"{place}[{position}]")
-    elif released != present:
+    elif released != present and not (isinstance(present, int) and place.endswith("required") and present < released):
         yield f"{place} was {released!r} and is {present!r}"
 
 

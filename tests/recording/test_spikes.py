@@ -56,6 +56,10 @@ CASES = {
     "three bad batches": ({"losses": changed(falling(), at_150=[9, 8, 9])}, "spike_batch"),
     "a small rise of a smooth loss": ({"losses": changed(falling(noise=0.01), at_150=[0.9])}, "spike_batch"),
     "a negative loss": ({"losses": changed(falling() - 2, at_150=[9]), "gradients": LARGE_UPDATE[::-1]}, "spike_batch"),
+    "a loss that has fallen steeply": (
+        {"losses": changed(8 * 0.85 ** (np.arange(300.0) - 50).clip(0), at_150=[0.9])},
+        "spike_batch",
+    ),
     "the last step": ({"losses": changed(falling(151), at_150=[9])}, "spike_batch"),
     "a jump of the rate": (
         {"losses": DAMAGED, "updates": LARGE_UPDATE, "rates": 10 * LARGE_UPDATE},

@@ -11,7 +11,7 @@ from dumpdb.store import versions
 from tests.support import ingest, unpacked
 
 FOLDER = Path(__file__).parent
-DIRECTIVE = re.compile(r"^(corpus|dump|graph|run|vitals)\b(.*(?:\n .*)*)", re.MULTILINE)
+DIRECTIVE = re.compile(r"^(corpus|observed|dump|graph|run|vitals)\b(.*(?:\n .*)*)", re.MULTILINE)
 
 
 def cases():
@@ -58,10 +58,22 @@ def sketch(connection, directives):
             ((text,),) = connection.execute(text).fetchall()
         connection.execute("INSERT INTO sketch VALUES (?, ?, ?)", [line, word, text])
     connection.execute((FOLDER / "sketch.sql").read_text(encoding="utf-8"))
-    for line, dump, text in connection.execute(
-        "SELECT line, dump, text FROM sketch_lines WHERE word = 'vitals'"
-    ).fetchall():
-        sketch_vitals(connection, line, dump, text)
+    recorded = "SELECT line, dump, word, text FROM sketch_lines WHERE word IN ('vitals', 'observed') ORDER BY line"
+    for line, dump, word, text in connection.execute(recorded).fetchall():
+        if word == "vitals":
+            sketch_vitals(connection, part_id := line, dump, text)
+        else:
+            sketch_observation(connection, part_id, line, text)
+
+
+def sketch_observation(connection, part_id, position, text):
+    """Adds an observation from a line such as `9: a/w idle_optimizer = 10 SGD`. Its part is one of two ranks."""
+    observed = re.fullmatch(r"(\d+): (\S+) (\w+) = (\S+)(?: (.+))?", text).groups()
+    connection.execute(
+        "INSERT INTO stored_observations VALUES (?, ?, NULL, ?, ?, ?, ?, NULL, ?)", [part_id, position, *observed]
+    )
+    connection.execute("DELETE FROM stored_recordings WHERE part_id = ?", [part_id])
+    connection.execute("INSERT INTO stored_recordings (part_id, job, rank_count) VALUES (?, 'job', 2)", [part_id])
 
 
 def sketch_vitals(connection, part_id, dump, text):

@@ -92,7 +92,12 @@ def half_adam():
 
 
 def settings():
-    fit(layers.Dense(4, name="fixed", trainable=False), AlwaysDropping(), layers.Dropout(0.1), validation_split=0.5)
+    fit(
+        layers.Dense(4, name="fixed", trainable=False),
+        layers.Dropout(0.1, name="off"),
+        AlwaysDropping(),
+        validation_split=0.5,
+    )
 
 
 CASES = {

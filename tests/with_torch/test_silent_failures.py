@@ -206,7 +206,7 @@ HEALTHY = {
     "validation": (partial(validation, False), [], [], ""),
     "sharded stream": (partial(workers, True), [], [], ""),
     "DDP": (ranks, [], [], ""),
-    "local SGD": (partial(ranks, wraps=False, averages=True), [], ["replica_drift"], "differed for 14 steps"),
+    "local SGD": (partial(ranks, wraps=False, averages=True), [], [], ""),
 }
 QUICK = ("never zeroed", "never steps", "no DDP", "module attention", "GAN", "unused pooler")
 CASES = FAULTS | HEALTHY

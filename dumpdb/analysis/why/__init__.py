@@ -83,7 +83,9 @@ def why(
         else:
             is_about_health = not tensor and scope.run is None
         if cites_health and is_about_health and _has_enough_steps_for_health(session, dump):
+            session.connection.execute("PRAGMA enable_optimizer")  # Without it, every stage carries every column.
             explanation.warnings = health(session, dump, counts_units=False).warnings
+            session.optimize_only_if_large()
         explanations.append(explanation)
     return _merge(explanations)
 

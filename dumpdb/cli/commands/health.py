@@ -19,7 +19,7 @@ from dumpdb.cli.output import print_answer, print_lines
 def health(
     check: bool, thresholds: dict[str, str], rules: tuple[str, ...], output_format: str, **location: Any
 ) -> None:
-    """Warn of trouble in a training run before any NaN appears.
+    """Warn of trouble in a training that has given no NaN so far.
 
     There is one row for each finding, the most severe first, and then the earliest. The table health_rules lists the
     rules.

@@ -28,7 +28,7 @@ def why(
     The search starts from the first run in which a bad value spoils a variable, a loss or a metric, or stops or stalls
     the training. With TENSOR, it starts from the latest run in which that tensor is bad. The first row is the verdict;
     there are no rows if no harm was done. For a recording, it explains the most severe incident, and prints one line
-    for each incident.
+    for each incident. With --incident, it also says whether the data or the model's state has caused a loss spike.
     """
     db, dump = open_or_ingest(**location)
     found = db.why(tensor, dump=dump, run=run, incident=incident)

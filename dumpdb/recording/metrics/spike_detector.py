@@ -105,11 +105,13 @@ class SpikeDetector:
         # An agent's loss starts near 0, and its first reward is no spike. Its batches come from no loader.
         if excess <= max(0.05 * initial, 0.2 * abs(usual)) or not (step.has_loader or initial >= 0.05):
             return None
+        log_noise = _quantile(self._log_changes, 0.95)
         noise = _quantile(self._changes, 0.95)
+        if usual > 0 and log_noise < 1:  # The changes of a loss that was far higher say nothing of it now.
+            noise = min(noise, usual * math.expm1(log_noise))
         if excess < self._threshold * noise:
             return None
 
-        log_noise = _quantile(self._log_changes, 0.95)
         log_score = math.log(step.loss / usual) / max(log_noise, 1e-9) if usual > 0 else 0
         update_step = self._large_update()
         if update_step is not None and (log_score >= 1.5 or excess >= 4 * noise):

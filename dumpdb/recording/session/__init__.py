@@ -23,6 +23,7 @@ Messages to the user:
 
     reporter.py               Prints each incident, and the final verdict.
     health_monitor.py         Decides when to run `health` on the running job, and prints its warnings.
+    alerts.py                 Hands incidents and warnings to the user's command or function.
     analysis_client.py        Runs `why` and `health` in a subprocess, so that the program never loads DuckDB.
     console.py                Writes to stderr, and words the summary of `health`.
 """

@@ -32,7 +32,8 @@ SELECT
 --   gradient, update_size, rate: the norms over all variables, and the learning rate; 0 if not measured
 --   change, log_change: of the loss and of its logarithm, since the step before
 --   initial: the largest magnitude of the first 5 losses
---   usual, noise: the median of the 20 losses before, and the 95th percentile of the 100 changes before
+--   usual: the median of the 20 losses before
+--   noise, log_noise: the 95th percentile of the 100 changes before, and of those of the logarithm
 --   peak_rate: the highest learning rate until 10 steps before
 --   has_loader: whether a loader or fit gave the batch
 --   is_fresh_start: whether it is the first step of a fit or of an optimizer
@@ -41,7 +42,12 @@ SELECT
     *,
     max(abs(loss)) FILTER (loss_number < 5) OVER so_far AS initial,
     quantile_disc(loss, 0.5) OVER (so_far ROWS BETWEEN 20 PRECEDING AND 1 PRECEDING) AS usual,
-    quantile_disc(change, 0.95) OVER (so_far ROWS BETWEEN 100 PRECEDING AND 1 PRECEDING) AS noise,
+    quantile_disc(log_change, 0.95) OVER (so_far ROWS BETWEEN 100 PRECEDING AND 1 PRECEDING) AS log_noise,
+    least(
+        quantile_disc(change, 0.95) OVER (so_far ROWS BETWEEN 100 PRECEDING AND 1 PRECEDING),
+        -- The changes of a loss that was far higher say nothing of it now.
+        CASE WHEN usual > 0 AND log_noise < 1 THEN usual * (exp(log_noise) - 1) END
+    ) AS noise,
     max(rate) OVER (so_far ROWS BETWEEN UNBOUNDED PRECEDING AND 11 PRECEDING) AS peak_rate
 FROM (
     SELECT
@@ -87,7 +93,6 @@ raised AS MATERIALIZED (
 windows AS (
     SELECT
         training_id, r.loss_number,
-        quantile_disc(log_change, 0.95) FILTER (age <= 100) AS log_noise,
         max(change) FILTER (age <= 100) AS largest_change,
         quantile_disc(gradient, 0.95) FILTER (age <= 100) AS high_gradient,
         max(update_size) FILTER (age > 10) AS largest_update,

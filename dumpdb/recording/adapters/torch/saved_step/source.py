@@ -75,6 +75,7 @@ class TorchStepSource:
         }
 
     def feeds_of(self, segments: Sequence[Segment]) -> list[Feed]:
+        self._state.history.wait_for_inputs(segments)
         given = {slot: tensor for segment in segments for slot, tensor in segment.given.items()}
         skipped = {slot for segment in segments for slot in segment.made}
         calls = self._calls_of(segments)
@@ -109,7 +110,7 @@ class TorchStepSource:
         given = {slot: tensor for segment in segments for slot, tensor in segment.given.items()}
         set_up = self._state.history.set_up
         from_set_up = {slot for call in calls if not source_of(call) for slot in call.inputs} & set_up.segment.made
-        wait_for_copies()
+        self._state.history.wait_for_inputs(segments)
         start: StepStart = segments[-1].start
         return StepInputs(
             location=calls[0].stack if calls else (),
@@ -296,12 +297,7 @@ class _StateReader:
 
 
 def _lazy(tensor: Tensor) -> LazyArray:
-    return LazyArray(tuple(tensor.shape), tensor.nbytes, partial(_array_on_host, tensor))
-
-
-def _array_on_host(tensor: Tensor) -> NDArray[Any]:
-    wait_for_copies()
-    return array_of(tensor)
+    return LazyArray(tuple(tensor.shape), tensor.nbytes, partial(array_of, tensor))
 
 
 def _plain(value: Any) -> Any:

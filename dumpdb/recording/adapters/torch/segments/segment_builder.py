@@ -1,7 +1,7 @@
 """Builds a segment: its entries, and copies of the tensors that they take from outside, so that it can be replayed."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from dumpdb.recording.adapters.torch.segments.data_origins import DataOrigin
 from dumpdb.recording.adapters.torch.segments.entries import CallEntry, Entry, EscapedTensor, Marker, TensorSlot
 from dumpdb.recording.adapters.torch.segments.loaded_batch import LoadedBatch
 from dumpdb.recording.adapters.torch.segments.segment_data import LoadedData
-from dumpdb.recording.adapters.torch.tensors.host_copies import copy_to_host
+from dumpdb.recording.adapters.torch.tensors.host_copies import copy_to_host, wait_for_copies
 from dumpdb.recording.adapters.torch.tensors.tensor_checks import is_freed, is_plain, size_of
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 
@@ -43,6 +43,11 @@ class SegmentHistory:
         """Returns whether a recent segment computed a tensor, or an op before training used or computed it."""
         return self.set_up.has(tensor) or any(builder.output_slot_of(tensor) for builder in self.builders)
 
+    def wait_for_inputs(self, segments: Container[Segment]) -> None:
+        """Waits until the segments' copies of their inputs are on the host. Those of older segments already are."""
+        if any(builder.segment in segments and not builder.data.is_on_host for builder in self.builders):
+            wait_for_copies()
+
 
 class SegmentBuilder:
     """Collects the entries of one segment, and knows the slot of each tensor that they use."""
@@ -52,7 +57,7 @@ class SegmentBuilder:
         self.origin: LoadedBatch | None = None  # The latest batch.
         self.bad_origin: LoadedBatch | None = None  # The first batch whose loss or gradient is bad.
         self._history = history
-        self._data = LoadedData(self.segment.given)
+        self.data = LoadedData(self.segment.given)
         self._slots: WeakIdDict[TensorSlot] = WeakIdDict()
         # For each input from outside that has a graph: the builder of the segment that computed it, if known.
         self._producers: dict[TensorSlot, SegmentBuilder | None] = {}
@@ -133,15 +138,18 @@ class SegmentBuilder:
     def close(self) -> Segment:
         """Returns the finished segment, and adds this builder to the history."""
         self._producers.clear()
+        if self.segment.trains:  # It has waited for the device to read its loss, after the earlier copies were queued.
+            for earlier in self._history.builders:
+                earlier.data.is_on_host = True
         self._history.builders.appendleft(self)
         self._history.closed_count += 1
         if shown := self.bad_origin or self.origin:
-            for batch, had_gradients in self._data.batches.items():
+            for batch, had_gradients in self.data.batches.items():
                 if self.segment.trains and (had_gradients or batch is self.origin):
                     batch.loader_pass.on_trained(batch.loader_pass, self._history.closed_count)
             self.segment.epoch, self.segment.batch = shown.position
-            self.segment.data = self._data
-            self._data.shown = shown
+            self.segment.data = self.data
+            self.data.shown = shown
         return self.segment
 
     def _new_output_slot(self, tensor: Tensor, uses_data: bool = True, produced_by: Any = None) -> TensorSlot:
@@ -178,11 +186,11 @@ class SegmentBuilder:
             slot.origin = origin
         if loaded:
             self.origin = loaded
-            if loaded not in self._data.batches:
-                self._data.batches[loaded] = torch.is_grad_enabled()
+            if loaded not in self.data.batches:
+                self.data.batches[loaded] = torch.is_grad_enabled()
                 self.segment.size += loaded.nbytes
                 if copy := history.unused_batches.take(loaded):
-                    self._data.contents[loaded] = copy.content
+                    self.data.contents[loaded] = copy.content
                     self.segment.size += copy.nbytes
         self._slots.put(tensor, slot)
         slot.device = tensor.device

@@ -34,12 +34,13 @@ _READINGS = 3
 class LoadedData:
     """Implements `SegmentData` for the batches that a segment has taken from loaders."""
 
-    __slots__ = ("_given", "batches", "contents", "shown")
+    __slots__ = ("_given", "batches", "contents", "is_on_host", "shown")
 
     def __init__(self, given: Mapping[TensorSlot, Tensor]) -> None:
         self.batches: dict[LoadedBatch, bool] = {}  # For each, whether it was used while gradients were enabled.
         self.contents: dict[LoadedBatch, Any] = {}  # Their copies, as the loaders returned them.
         self.shown: LoadedBatch | None = None  # The one whose number the segment has.
+        self.is_on_host = False  # Whether the segment's copies of its inputs are known to have arrived.
         self._given = given
 
     def samples(self) -> Iterator[Sample]:
@@ -48,8 +49,9 @@ class LoadedData:
     def row_checks(self) -> Iterator[RowCheck]:
         for batch in self._shown_first():
             dataset, collate = batch.source.dataset(), batch.source.collate()
-            if batch.needs_check and dataset is not None:
+            if not self.is_on_host and dataset is not None:
                 wait_for_copies()
+            if batch.needs_check and dataset is not None:
                 inputs = [
                     (array_of(tensor, copy=True), axis)  # A fork does not get pinned memory.
                     for slot, tensor in self._given.items()
@@ -86,7 +88,6 @@ def describe_feeds(trace: Trace, slots: Mapping[Output, TensorSlot]) -> None:
 
 
 def _has_bad_values(batch: Any) -> bool:
-    wait_for_copies()
     return any(map(is_bad, leaves(batch)))
 
 
