@@ -111,6 +111,7 @@ class Segment:
     given: dict[Any, Any] = field(default_factory=dict)  # The tensors that it receives from outside, by their keys.
     made: set[Any] = field(default_factory=set)  # The keys of the tensors that it computes.
     size: int = 0  # The bytes that it keeps alive.
+    differentiable_calls: int = 0  # How many of its calls build a graph, if the adapter counts them.
     trains: bool = False  # Whether it computes gradients for variables.
     step: int | None = None  # The recorder's count of earlier steps. The core sets it.
     epoch: int | None = None

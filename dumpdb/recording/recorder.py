@@ -94,6 +94,7 @@ class Recorder:
         self._buffer = ReplayBuffer(settings.window_bytes, settings.snapshot_bytes)
         self._vitals = Vitals(writer)
         self._log = IncidentLog(writer)
+        self._observations = ObservationLog(writer)
         self._variables = StateMonitor()
         self._next_survey = 0  # A step number.
         self._next_release = 0.0  # The earliest time at which `release_history` acts again.
@@ -107,8 +108,9 @@ class Recorder:
         self._investigator = Investigator(
             self.adapter, self._buffer, self._log, writer, settings, self._coordinator, self._saved_steps
         )
-        self._spikes = SpikeTracker(self.adapter, self._buffer, self._log, writer, settings, self._report_spike)
-        self._observations = ObservationLog(writer)
+        self._spikes = SpikeTracker(
+            self.adapter, self._buffer, self._log, writer, settings, self._observations, self._report_spike
+        )
         self.loading_help: Sequence[str] = ()  # Sentences on how to load the last good state that was saved last.
         self.injection: Injection | None = None  # Set under `dumpdb replay`.
         self._injected_at = math.inf

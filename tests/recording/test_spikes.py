@@ -123,9 +123,11 @@ def test_the_recorder_and_health_agree_on_random_trainings(tmp_path):
         metrics AS (FROM _health_other_metrics('recorded', 'dumped')),
         summaries AS MATERIALIZED (FROM _health_step_summaries('norms', 'metrics')),
         history AS MATERIALIZED (FROM _health_loss_history('summaries')),
+        observations AS (FROM _health_observations('stored_dumps')),
         trainings AS (FROM _health_trainings('recorded'))
         SELECT step, update_step, rule
-        FROM _health_evaluate_loss_spike('history', 'summaries', 'trainings', 'health_rules') ORDER BY step
+        FROM _health_evaluate_loss_spike('history', 'summaries', 'trainings', 'observations', 'health_rules')
+        ORDER BY step
     """
     jumps = support.rows(job.db, in_sql)
     incidents = support.rows(job.db, "SELECT step, update_step, 'loss_spike' FROM stored_incidents ORDER BY step")

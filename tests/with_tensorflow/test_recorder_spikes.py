@@ -100,6 +100,19 @@ def settings():
     )
 
 
+@pytest.mark.slow
+def test_a_custom_loop_may_give_its_callbacks_no_model(tmp_path):
+    def program():
+        callbacks = keras.callbacks.CallbackList([keras.callbacks.Callback()])
+        callbacks.on_train_begin()
+        callbacks.on_epoch_begin(0)
+        callbacks.on_train_batch_begin(0)
+        callbacks.on_train_batch_end(0)
+        tape()
+
+    assert recorded(program, tmp_path / "job").incidents == [(60, "spike", "finite")]
+
+
 CASES = {
     "settings": (settings, {"frozen_layers": "are frozen: `fixed`.", "training_mode": "training mode: `dropout`."}),
     "tiny loss": (

@@ -4,6 +4,7 @@ import copy
 import socket
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import distributed, nn
@@ -78,6 +79,61 @@ def assigned_gradients():
         optimizer.step()
 
 
+def master_weights():
+    model = network()
+    masters = [nn.Parameter(parameter.detach().clone()) for parameter in model.parameters()]
+    optimizer = torch.optim.Adam(masters)
+    for _ in range(30):
+        model.zero_grad()
+        loss_of(model).backward()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad = parameter.grad.clone()
+        optimizer.step()
+        with torch.no_grad():
+            for master, parameter in zip(masters, model.parameters(), strict=True):
+                parameter.copy_(master)
+
+
+def dropped_gradients_of_the_head():
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(30):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        model[2].weight.grad = None
+        optimizer.step()
+
+
+def attack():
+    model, shift = network(), torch.zeros(6, requires_grad=True)
+    unused = torch.optim.Adam(model.parameters())
+    loop(model=model, optimizer=torch.optim.Adam([shift]), loss=lambda model: loss_of(model, torch.randn(8, 6) + shift))
+    return len(unused.param_groups)
+
+
+def idle_helpers():
+    """Trains only the head. Its optimizer also has a lazy layer, and another optimizer steps with no gradient."""
+    model, spare = network(), nn.ModuleList([nn.LazyLinear(1), nn.Linear(3, 3)])
+    other = torch.optim.SGD(spare[1].parameters())
+    other.step()
+    loop(model=model, optimizer=torch.optim.Adam([*model[2].parameters(), *spare[0].parameters()]))
+
+
+def penalty_now_and_then():
+    steps = iter(range(90))
+
+    def loss(model):
+        return loss_of(model) + (1000 * model[0].weight.square().sum() if next(steps) == 70 else 0)
+
+    model = network()
+    loop(model=model, optimizer=torch.optim.Adam(model.parameters(), 1e-5), steps=90, loss=loss)
+
+
+def idle_and_then_healthy():
+    loop("zero backward")
+    loop("backward " * 8 + "step zero", steps=12)
+
+
 class WithPooler(nn.Module):
     """Computes its pooler in every call, as BERT does, and does not return the result."""
 
@@ -138,9 +194,11 @@ class Stream(IterableDataset):
         return iter(torch.randn(80, 6, generator=generator))
 
 
-def workers(is_sharded):
-    batches = iter(DataLoader(Stream(is_sharded), 8, num_workers=2))
-    loop(steps=20, loss=lambda model: loss_of(model, next(batches)))
+def workers(is_sharded, collate=torch.stack):
+    loader = DataLoader(Stream(is_sharded), 8, num_workers=2, collate_fn=collate)
+    next(iter(loader))
+    batches = iter(loader)
+    loop(steps=20, loss=lambda model: loss_of(model, torch.as_tensor(next(batches))))
 
 
 def rank(number, port, wraps, own_data, averages):
@@ -184,6 +242,8 @@ FAULTS = {
         for kind in ("module", "fused", "plain")
     },
     "same stream in each worker": (partial(workers, False), ["identical_batches"], [], "2 workers"),
+    "same arrays in each worker": (partial(workers, False, np.stack), ["identical_batches"], [], "2 workers"),
+    "idle, and then a healthy model": (idle_and_then_healthy, ["idle_optimizer"], [], "never steps"),
     "no DDP": (partial(ranks, wraps=False), ["replica_drift"], [], "have differed for 44 steps"),
     "same data in each rank": (partial(ranks, own_data=False), ["identical_batches"], [], "All 2 ranks"),
 }
@@ -191,6 +251,11 @@ HEALTHY = {
     "accumulation": (partial(loop, "backward backward backward step fill"), [], [], ""),
     "probe before the step": (partial(loop, "backward zero backward step"), [], [], ""),
     "assigned gradients": (assigned_gradients, [], [], ""),
+    "master weights": (master_weights, [], [], ""),
+    "dropped gradients": (dropped_gradients_of_the_head, [], ["idle_optimizer"], "gone when Adam steps"),
+    "attack": (attack, [], [], ""),
+    "idle helpers": (idle_helpers, [], ["not_in_optimizer"], "no optimizer holds it"),
+    "penalty now and then": (penalty_now_and_then, [], ["loss_shift"], "computes more than the others"),
     "GAN": (gan, [], [], ""),
     "generator starts late": (partial(gan, range(25, 30)), [], [], ""),
     "only the head": (only_the_head, [], ["not_in_optimizer"], "no optimizer holds it"),
@@ -208,7 +273,7 @@ HEALTHY = {
     "DDP": (ranks, [], [], ""),
     "local SGD": (partial(ranks, wraps=False, averages=True), [], [], ""),
 }
-QUICK = ("never zeroed", "never steps", "no DDP", "module attention", "GAN", "unused pooler")
+QUICK = ("never zeroed", "never steps", "no DDP", "unused pooler")
 CASES = FAULTS | HEALTHY
 
 

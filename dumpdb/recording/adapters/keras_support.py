@@ -48,6 +48,11 @@ def hook_loading(patches: Patches, saving_lib: Any, sink: Sink) -> None:
         patches.wrap(saving_lib, "_load_state", before=lambda *_, **__: sink.on_checkpoint_loaded())
 
 
+def model_of(callback_list: Any) -> Any:
+    """Returns the model of a CallbackList, or None if a custom loop has given it none."""
+    return getattr(callback_list, "model", None)
+
+
 def report_frozen_layers(model: Any, sink: Sink) -> None:
     """Reports the outermost layers of a Keras model that are frozen, if it has any."""
 

@@ -10,9 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from dumpdb.recording.adapter import Adapter, Isolation, Segment
+from dumpdb.recording.adapter import Adapter, Isolation, Observation, Segment
 from dumpdb.recording.errors import UnreplayableError, describe_error
 from dumpdb.recording.incidents.incident_log import MAX_INCIDENTS, Incident, IncidentLog
+from dumpdb.recording.metrics.observations import ObservationLog
 from dumpdb.recording.metrics.spike_detector import DEFAULT_THRESHOLD, Jump, SpikeDetector
 from dumpdb.recording.metrics.vitals import StepReport
 from dumpdb.recording.replay import spike_batches
@@ -68,6 +69,7 @@ class SpikeTracker:
         log: IncidentLog,
         writer: RecordingWriter,
         settings: Settings,
+        observations: ObservationLog,
         on_spike: Callable[[], None],
     ) -> None:
         self._adapter = adapter
@@ -75,6 +77,7 @@ class SpikeTracker:
         self._log = log
         self._writer = writer
         self._settings = settings
+        self._observations = observations
         self._on_spike = on_spike
         self._detectors: dict[int, SpikeDetector] = {}  # By the number of their training, oldest first.
         self._candidates: dict[int, _Spike] = {}  # Likewise.
@@ -128,7 +131,7 @@ class SpikeTracker:
         """Begins a candidate, or adds a step to it. After a large update every batch is worse, so one will do."""
         if spike := self._candidates.get(training):
             spike.incident.repeats += 1
-            if jump.update_step is None and len(spike.steps) < _MOST_KEPT_STEPS:
+            if jump.update_step is None and 0 < len(spike.steps) < _MOST_KEPT_STEPS:
                 self._keep(spike, segment.step)
             return
         incident = Incident("spike", now(), was_updated=True, is_loss=True, is_ongoing=False)
@@ -136,7 +139,9 @@ class SpikeTracker:
         incident.global_step, incident.may_be_resumed = segment.global_step, segment.may_be_resumed
         incident.loss, incident.usual_loss, incident.update_step = jump.loss, jump.usual_loss, jump.update_step
         spike = self._candidates[training] = _Spike(jump, incident)
-        if len(self._incidents) < MAX_INCIDENTS:
+        if jump.has_extra_term:  # The vitals do not show that.
+            self._observations.add(Observation(f"step {jump.step}", "extra_loss_term", 1), jump.step)
+        elif len(self._incidents) < MAX_INCIDENTS:
             self._keep(spike, segment.step)
             if jump.update_step is not None:
                 self._keep(spike, jump.update_step)

@@ -29,6 +29,7 @@ class StepTotals:
     gradient: float  # The norm of the unscaled gradients. It is infinite if any is bad.
     update: float  # The norm of the update.
     rate: float  # The highest learning rate.
+    differentiable_calls: int  # As in Segment.
     has_loader: bool  # Whether a loader or `fit` gave the batch.
     is_fresh_start: bool  # Whether it is the first step of a `fit` or of an optimizer.
 

@@ -31,6 +31,7 @@ class Jump:
     loss: float
     usual_loss: float
     update_step: int | None  # The step of an unusually large update just before, if there was one.
+    has_extra_term: bool = False  # The step computed more than the earlier ones, as for a penalty now and then.
     later_losses: list[float] = field(default_factory=list)
 
     @property
@@ -41,6 +42,8 @@ class Jump:
     @property
     def is_spike(self) -> bool:
         """Whether it follows a large update, ends abruptly or gets far worse. A change of task does none of these."""
+        if self.has_extra_term:
+            return False
         if self.update_step is not None or not self.later_losses:
             return True
         shares = [(loss - self.usual_loss) / (self.loss - self.usual_loss) for loss in self.later_losses]
@@ -127,7 +130,11 @@ class SpikeDetector:
             and (log_score >= 1.5 or log_noise == math.inf)
             and step.gradient >= 2 * _quantile(gradients, 0.95)
         )
-        return Jump(step.step, step.loss, usual, None) if stands_out or undoes_training else None
+        if not (stands_out or undoes_training):
+            return None
+        calls = {earlier.differentiable_calls for earlier in list(self._steps)[-_RECENT_STEPS:]}
+        has_extra_term = len(calls) == 1 and step.differentiable_calls > min(calls)
+        return Jump(step.step, step.loss, usual, None, has_extra_term)
 
     def _large_update(self) -> int | None:
         """Returns the first recent step whose update was far larger than any before, unless it was a restart."""

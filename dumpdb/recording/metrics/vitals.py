@@ -135,6 +135,7 @@ class Vitals:
             layout.total("gradient_norm", numbers) / (layout.greatest("loss_scale", numbers) or 1),
             layout.total("update_norm", numbers),
             layout.greatest("learning_rate", numbers),
+            segment.differentiable_calls,
             has_loader=segment.epoch is not None,
             is_fresh_start=has_new_count or (segment.epoch == 0 and segment.batch == 0),
         )

@@ -28,6 +28,7 @@
 --   must_warn: whether to warn even if the value has reached only the threshold of a note
 --   is_one_off: whether it is a single event, which stays a warning however well the training ends
 --   judged_step: if only later steps can tell, the last of those. A cause that begins until then explains the finding.
+--   unrelated_cause: one of the rule's `follows` that cannot explain this row
 --   and the columns that each family gives for its sentences
 CREATE OR REPLACE MACRO _health_rule_values(
     history_table, summaries_table, metrics_table, spans_table, surveys_table, names_table, trainings_table,

@@ -45,7 +45,7 @@ LEFT JOIN (
 
 -- Internal: sums up what each rule found in each training.
 --   crossings_table: rows of _health_threshold_crossings; uses training_id, rule, step, subject, badness,
---     reaches_threshold, is_warning, must_warn, is_one_off, judged_step
+--     reaches_threshold, is_warning, must_warn, is_one_off, judged_step, unrelated_cause
 --   ends_table: rows of _health_training_ends; uses all columns
 --   trainings_table: rows of _health_trainings; uses training_id, dump, worker
 --   rules_table: rows of _health_rules_with_thresholds; uses rule, cause, follows, advice, threshold, note_threshold,
@@ -74,7 +74,8 @@ WITH crossings_by_rule AS (
     GROUP BY training_id, rule
 )
 SELECT
-    training_id, t.dump, worker, rule, cause, follows, advice,
+    training_id, t.dump, worker, rule, cause, advice,
+    [other FOR other IN follows IF other IS DISTINCT FROM first_row.unrelated_cause] AS follows,
     first_row, worst_row, first_step, step_count, subject_count,
     if(
         first_row.is_warning AND first_row.reaches_threshold, r.threshold, coalesce(note_threshold, r.threshold)

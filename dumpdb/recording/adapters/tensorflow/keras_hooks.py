@@ -14,7 +14,7 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import saving_lib
 
 from dumpdb.recording.adapters import layer_lists
-from dumpdb.recording.adapters.keras_support import hook_callbacks, hook_loading, report_frozen_layers
+from dumpdb.recording.adapters.keras_support import hook_callbacks, hook_loading, model_of, report_frozen_layers
 from dumpdb.recording.adapters.tensorflow import private_api
 from dumpdb.recording.adapters.tensorflow.adapter import TensorFlowAdapter
 from dumpdb.recording.adapters.tensorflow.detection import is_variable
@@ -93,9 +93,9 @@ class KerasHooks:
 
         A `fit` that ends in skipped updates counts as stalled only if its model is not trained further.
         """
-        if self._last_fitted not in (None, id(callbacks.model)):
+        if self._last_fitted not in (None, id(model_of(callbacks))):
             self._adapter.sink.on_training_end()
-        self._last_fitted = id(callbacks.model)
+        self._last_fitted = id(model_of(callbacks))
 
     def _after_fit(self, *_: Any, **__: Any) -> None:
         """Clears the epoch and the batch, and frees the names of the losses, optimizers and variables for reuse.
@@ -117,14 +117,14 @@ class KerasHooks:
         is_first = self._steps.batch == 0
         self._steps.close()
         self._steps.batch = None
-        if is_first and (written := self._steps.written_by_last_evaluation):
-            names = [
-                layer.name for layer in callbacks.model._flatten_layers() if _state_of_training_mode(layer) & written
-            ]
+        if not is_first or (model := model_of(callbacks)) is None:
+            return
+        if written := self._steps.written_by_last_evaluation:
+            names = [layer.name for layer in model._flatten_layers() if _state_of_training_mode(layer) & written]
             if names:
                 self._adapter.sink.on_observation(layer_lists.layers_in_training_mode(names))
-        elif is_first and self._steps.epoch is not None:
-            report_frozen_layers(callbacks.model, self._adapter.sink)
+        elif self._steps.epoch is not None:
+            report_frozen_layers(model, self._adapter.sink)
 
     def _before_making(self, attribute: str, model: Any, force: bool = False) -> None:
         """Makes Keras trace its step function again, if it was traced before the recorder began.

@@ -8,7 +8,7 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import saving_lib
 
 from dumpdb.recording.adapters.keras_arrays import KerasArrays
-from dumpdb.recording.adapters.keras_support import hook_callbacks, hook_loading, report_frozen_layers
+from dumpdb.recording.adapters.keras_support import hook_callbacks, hook_loading, model_of, report_frozen_layers
 from dumpdb.recording.adapters.torch.adapter import TorchAdapter
 
 
@@ -50,7 +50,8 @@ class KerasHooks:
         Building a model calls its layers before they have variables, so the names found then are incomplete.
         """
         self._steps.close()
-        self._adapter.models.name_keras(callbacks.model)
+        if (model := model_of(callbacks)) is not None:
+            self._adapter.models.name_keras(model)
         self._adapter.variables.rename()
         self._adapter.state.note_models()
 
@@ -68,8 +69,8 @@ class KerasHooks:
                 self._steps.scalar_reads.read(value, uses_data=True)
         self._steps.close()
         self._steps.batch_position = None
-        if batch == 0 and self._epoch is not None:  # By now the model is built.
-            report_frozen_layers(callbacks.model, self._adapter.sink)
+        if batch == 0 and self._epoch is not None and (model := model_of(callbacks)) is not None:  # It is built by now.
+            report_frozen_layers(model, self._adapter.sink)
 
     def _before_update(self, optimizer: Any, *_: Any, **__: Any) -> None:
         self._steps.add_rate(optimizer, [keras.ops.convert_to_tensor(optimizer.learning_rate)], optimizer.name)

@@ -18,7 +18,7 @@ SELECT
     'loss_shift' AS rule, 'above' AS direction, NULL AS threshold, 2 AS note_threshold,
     'The value of loss_spike, for a loss that jumps after ordinary updates, and stays high or falls back slowly.'
         AS meaning,
-    'A change of task or of data does this.' AS reason,
+    'A change of task or of data does this. So does a term that the loss has only now and then.' AS reason,
     'That is normal where the task or the data changes. Otherwise look for a bad part of the dataset, or for code '
         || 'that overwrites weights.' AS advice,
     'loss' AS needs, 'loss_shift' AS cause, ['divergence'] AS follows;
@@ -137,12 +137,14 @@ WHERE update_step IS NOT NULL OR stands_out OR undoes_training;
 --   history_table: rows of _health_loss_history; uses what _health_losses_in_context does
 --   summaries_table: rows of _health_step_summaries; uses training_id, is_bad
 --   trainings_table: rows of _health_trainings; uses training_id, dump, worker, has_ended
+--   observations_table: rows of _health_observations; uses training_id, step, measure
 --   rules_table: rows of _health_rules_with_thresholds; uses what _health_high_losses does
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   loss, usual_loss, update_step
+--   has_extra_term: whether the step computed more than the earlier ones, which makes it no spike
 --   incident: the recording's incident for that step; NULL if there is none
 CREATE OR REPLACE MACRO _health_evaluate_loss_spike(
-    history_table, summaries_table, trainings_table, rules_table
+    history_table, summaries_table, trainings_table, observations_table, rules_table
 ) AS TABLE
 WITH
 spike_losses AS MATERIALIZED (FROM _health_losses_in_context(history_table)),
@@ -164,7 +166,7 @@ verdicts AS (
     SELECT
         *,
         list_bool_or([shares[i] >= 0.5 AND shares[i + 1] <= shares[i] / 3 FOR i IN [1, 2, 3, 4]]) AS drops,
-        (
+        has_extra_term IS NULL AND (
             update_step IS NOT NULL
             OR len(shares) = 1
             OR (drops AND list_sort(shares[2:])[len(shares) // 2] <= 0.25)
@@ -172,11 +174,16 @@ verdicts AS (
         ) IS true AS is_spike
     FROM jumps
     JOIN later_shares USING (training_id, step)
+    LEFT JOIN (
+        SELECT training_id, step, true AS has_extra_term
+        FROM query_table(observations_table)
+        WHERE measure = 'extra_loss_term'
+    ) USING (training_id, step)
 )
 SELECT
     training_id, v.step, if(is_spike, 'loss_spike', 'loss_shift') AS rule, 'loss' AS subject, score AS value,
     true AS may_warn, true AS is_one_off, v.step + 10 AS judged_step,
-    v.loss, usual AS usual_loss, v.update_step, incident
+    v.loss, usual AS usual_loss, v.update_step, has_extra_term, incident
 FROM verdicts v
 JOIN query_table(trainings_table) t USING (training_id)
 LEFT JOIN (SELECT dump, worker, step, min(incident) AS incident FROM incidents WHERE trigger = 'spike' GROUP BY ALL) i
@@ -194,7 +201,11 @@ CREATE OR REPLACE MACRO _health_describe_loss_spike(first_row, worst_row, step_c
     format('The loss jumped to {}{}', _health_format_number(first_row.loss), in_batch),
     format(', from about {}', _health_format_number(first_row.usual_loss)),
     ', after an unusually large update in step ' || first_row.update_step,
-    if(first_row.rule = 'loss_shift', ', and was slow to fall.', '.'),
+    CASE
+        WHEN first_row.has_extra_term THEN ', in a step that computes more than the others, as for a penalty.'
+        WHEN first_row.rule = 'loss_shift' THEN ', and was slow to fall.'
+        ELSE '.'
+    END,
     if(step_count > 1, format(' Of {} such jumps, the highest was at step {}.', step_count, worst_row.step), ''),
     ' For the cause, run dumpdb why --incident ' || first_row.incident || '.'
 );

@@ -5,7 +5,7 @@ SELECT
     'vanishing_gradient' AS rule, 'below' AS direction, 1e-4 AS threshold, 1e-5 AS note_threshold,
     'The gradient norm of a layer over the largest of any layer.' AS meaning,
     'The queries and keys of attention start this low, so a warning also needs a third of the layers to be at 0.001 '
-        || 'or below, and a loss that is stuck.' AS reason,
+        || 'or below, and a loss that is stuck while the learning rate is not rising.' AS reason,
     'Look for dead or saturated units after it. A deep network needs residual connections or normalisation.' AS advice,
     'gradient_norm' AS needs, 'vanishing_gradient' AS cause,
     ['divergence', 'exploding_gradient', 'dead_units', 'saturated_units', 'gradient_underflow', 'no_gradient']
@@ -14,7 +14,7 @@ SELECT
 -- Internal: divides each layer's gradient norm by the largest of any layer, for each span of 5 or more steps, until the
 -- loss has halved.
 --   spans_table: rows of _health_variable_spans; uses training_id, span, step, step_count, subject, layer,
---     gradient_norm, has_learned, stays_stuck
+--     gradient_norm, has_learned, stays_stuck, learning_rate, variable_id
 -- Returns rows of _health_rule_values. A variable that has no layer counts as a layer of its own.
 -- Extra columns for the message:
 --   layer_gradient: the largest gradient norm among the layer's variables
@@ -28,8 +28,13 @@ layer_spans AS (
         any_value(layer) AS layer,
         max(step) AS step,
         max(gradient_norm) AS layer_gradient,
-        bool_or(stays_stuck) AS stays_stuck
-    FROM query_table(spans_table)
+        bool_or(stays_stuck AND NOT is_warming_up) AS stays_stuck
+    FROM (
+        SELECT
+            *,
+            (learning_rate > lag(learning_rate) OVER (PARTITION BY variable_id ORDER BY step)) IS true AS is_warming_up
+        FROM query_table(spans_table)
+    )
     WHERE step_count >= 5 AND isfinite(gradient_norm) AND NOT has_learned
     GROUP BY training_id, span, layer_name
 ),

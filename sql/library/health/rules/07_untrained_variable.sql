@@ -100,6 +100,7 @@ SELECT
     if(rule = 'unchanged_variable', round(update_chances, 1), update_count) AS value,
     may_warn AND (stays_stuck OR NOT needs_stuck_loss) AS may_warn,
     is_final AND step_number >= 30 AS must_warn,
+    if(needs_stuck_loss, NULL, 'dead_units') AS unrelated_cause,  -- They give gradients of 0, and not None.
     learning_rate
 FROM untrained
 JOIN sampled_steps USING (training_id);

@@ -12,7 +12,7 @@ FROM (VALUES
         'idle_optimizer', 10, 5, 'unused_gradient', [],
         'The number of backward passes whose gradients an optimizer has never applied.',
         'An optimizer may start late, or after a long accumulation. So while the job runs, a warning also needs 1,000 '
-            || 'passes, and no other update.',
+            || 'passes, and no other update. To drop the gradients of some layers is a way to freeze them.',
         'Call optimizer.step() after backward(), and before zero_grad().'
     ), (
         'wrong_parameters', 10, 5, 'unused_gradient', [],
@@ -38,7 +38,11 @@ FROM (VALUES
 CREATE OR REPLACE MACRO _health_evaluate_optimizer_use(observations_table, trainings_table, history_table) AS TABLE
 SELECT
     training_id, step, if(measure = 'cleared_before_step', 'idle_optimizer', measure) AS rule, subject, layer, value,
-    measure <> 'idle_optimizer' OR has_ended OR (value >= 1000 AND has_updated IS NOT true) AS may_warn,
+    CASE measure
+        WHEN 'idle_optimizer' THEN has_ended OR (value >= 1000 AND has_updated IS NOT true)
+        WHEN 'cleared_before_step' THEN has_updated IS NOT true
+        ELSE true
+    END AS may_warn,
     true AS is_one_off, measure, detail
 FROM query_table(observations_table) o
 JOIN (SELECT training_id, has_ended FROM query_table(trainings_table)) USING (training_id)

@@ -7,7 +7,7 @@ FROM (VALUES
         'replica_drift', 10, 10,
         'The number of steps since the copies of a model on all ranks last had the same weights.',
         'Local SGD averages its weights only now and then. So a warning also needs twice as many steps as any earlier '
-            || 'pause, and while the job runs 1,000.',
+            || 'pause, and while the job runs 1,000. A few variables may belong to one rank, so half must differ.',
         'Wrap the whole model in DistributedDataParallel and call the wrapper, and not model.module.'
     ), (
         'identical_batches', 3, 3,
@@ -76,6 +76,7 @@ GROUP BY model_id, training_ids, began, last_step;
 --   trainings_table: rows of _health_trainings; uses training_id, has_ended
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   spread: by what share the norm of the subject differs between ranks, in the last span of steps that they share
+--   differing_count, variable_count: how many variables differ there, and of how many
 --   source_count: how many ranks or workers there are
 --   measure: that of the observation, for identical_batches
 CREATE OR REPLACE MACRO _health_evaluate_replicas(
@@ -85,19 +86,25 @@ WITH
 drifts AS MATERIALIZED (
     FROM _health_replica_agreements(observations_table, history_table) WHERE first_step <= last_step
 ),
-widest AS (
-    SELECT DISTINCT ON (model_id)
-        model_id AS training_id, subject, any_value(layer) AS layer, 1 - min(norm) / max(norm) AS spread
+spreads AS (
+    SELECT model_id, step, subject, any_value(layer) AS layer, 1 - min(norm) / nullif(max(norm), 0) AS spread
     FROM (SELECT training_id AS model_id, unnest(training_ids) AS member_id FROM drifts)
     JOIN query_table(spans_table) s ON s.training_id = member_id
     GROUP BY model_id, step, subject
-    HAVING count(*) > 1 AND max(norm) > min(norm)
-    ORDER BY step DESC, spread DESC, subject
+    HAVING count(*) > 1
+    QUALIFY step = max(step) OVER (PARTITION BY model_id)
+),
+widest AS (
+    SELECT
+        model_id AS training_id, arg_max(subject, spread) AS subject, arg_max_null(layer, spread) AS layer,
+        max(spread) AS spread, count(*) FILTER (spread > 0) AS differing_count, count(*) AS variable_count
+    FROM spreads
+    GROUP BY model_id
 ),
 checksums AS (
     SELECT
         dump, job, subject, rank_count, min(step) AS step, arg_min(training_id, worker) AS training_id,
-        min(value) = max(value) AS is_identical
+        min(value) AS checksum, min(value) = max(value) AS is_identical
     FROM query_table(observations_table)
     WHERE measure = 'batch_checksum'
     GROUP BY dump, job, subject, rank_count
@@ -106,22 +113,25 @@ checksums AS (
 SELECT
     training_id, first_step AS step, 'replica_drift' AS rule, coalesce(subject, 'weights') AS subject, layer,
     last_step - first_step + 1 AS value,
-    value >= 2 * longest_pause AND (has_ended OR value >= 1000) AS may_warn,
-    true AS is_one_off, spread, len(training_ids) AS source_count, NULL::VARCHAR AS measure
+    value >= 2 * longest_pause AND (has_ended OR value >= 1000) AND 2 * differing_count >= variable_count AS may_warn,
+    true AS is_one_off, spread, differing_count, variable_count, len(training_ids) AS source_count,
+    NULL::VARCHAR AS measure
 FROM drifts
 JOIN query_table(trainings_table) USING (training_id)
 LEFT JOIN widest USING (training_id)
 WHERE value >= longest_pause
-UNION ALL
+UNION ALL BY NAME
 SELECT
-    arg_min(training_id, step), min(step), 'identical_batches', 'ranks', NULL, count(*), true, true, NULL, rank_count,
-    'batch_checksum'
+    arg_min(training_id, step) AS training_id, min(step) AS step, 'identical_batches' AS rule, 'ranks' AS subject,
+    count(*) AS value, true AS may_warn, true AS is_one_off, rank_count AS source_count, 'batch_checksum' AS measure
 FROM checksums
 GROUP BY dump, job, rank_count
-HAVING bool_and(is_identical)
-UNION ALL
+-- A checksum that never changes has not covered the data.
+HAVING bool_and(is_identical) AND count(DISTINCT checksum) > 1
+UNION ALL BY NAME
 SELECT
-    training_id, step, 'identical_batches', subject, NULL, value, true, true, NULL, try_cast(detail AS BIGINT), measure
+    training_id, step, 'identical_batches' AS rule, subject, value, true AS may_warn, true AS is_one_off,
+    try_cast(detail AS BIGINT) AS source_count, measure
 FROM query_table(observations_table)
 WHERE measure = 'repeated_batches';
 
@@ -130,9 +140,10 @@ WHERE measure = 'repeated_batches';
 CREATE OR REPLACE MACRO _health_describe_replicas(first_row) AS CASE
     WHEN first_row.rule = 'replica_drift' THEN concat(
         format(
-            'The weights of the {} ranks have differed for {} steps, so each trains a model of its own.',
+            'The weights of the {} ranks have differed for {} steps',
             first_row.source_count, _health_format_number(first_row.value)
         ),
+        format(', in {} of {} variables', first_row.differing_count, first_row.variable_count), '.',
         format(' The norm of `{}` differs by {}%.', first_row.subject, _health_format_number(100 * first_row.spread))
     )
     WHEN first_row.measure = 'batch_checksum' THEN format(

@@ -54,7 +54,7 @@ class _Iteration:
     skipped: int = 0  # Batches at the start of the epoch.
     shuffling: Shuffling | None = None
     rng: RngState | None = None  # From before the latest batch was read, if this process reads them.
-    repeats: RepeatedBatches | None = None  # Set in the first pass over a loader with several workers.
+    repeats: RepeatedBatches | None = None  # Set until the batches of a loader's workers have been compared.
 
 
 class LoaderWatcher:
@@ -99,10 +99,11 @@ class LoaderWatcher:
             iteration.source = self._source_of(iterator)
             iteration.skipped = _skipped_by(sampler)
             iteration.repeats = None
-            if iterator._num_workers > 1 and iteration.loader_pass.epoch == 0:
+            if iterator._num_workers > 1 and not iteration.source.were_workers_compared:
                 iteration.repeats = RepeatedBatches(self._sink, iteration.source.indexes.name, iterator._num_workers)
         if iteration.repeats:
             iteration.repeats.add(batch)
+            iteration.source.were_workers_compared |= iteration.repeats.is_complete
         loaded = LoadedBatch(iteration.loader_pass, iteration.skipped + iterator._num_yielded - 1, iteration.source)
         keys = _keys_of_batch(iteration, iterator)
         if keys is not _UNKNOWN and not isinstance(iterator._dataset, IterableDataset):

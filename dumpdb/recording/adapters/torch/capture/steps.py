@@ -182,11 +182,12 @@ class StepTracker:
         if not left:
             self._reads.then(self._uncleared.forget)
             return
+        self._uncleared.mark(left)
         norms: dict[Variable, float] = {}
 
         def on_norms() -> None:
             self._inherits_bad_gradient = not math.isfinite(sum(norms.values()))
-            self._uncleared.before_first_backward(norms)
+            self._uncleared.on_left_norms(norms)
 
         dense = [gradient._values() if gradient.is_sparse else gradient for gradient in left.values()]
         with torch.no_grad():
@@ -224,6 +225,8 @@ class StepTracker:
         self.metrics.add_gradients(gradients)
         if returned is not None:  # The program will assign them.
             self._reads.then(self._uncleared.forget)
+        if untouched := self._uncleared.untouched(gradients):
+            self._reads.then(partial(self._uncleared.discard, untouched))
         if not self._variables.sharding.has_shards:
             self._unused.after_backward(gradients)
         self.scalar_reads.on_backward(stack)

@@ -27,7 +27,9 @@ def largest_logit(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         return None
     if name == "multi_head_attention_forward":
         return _largest_of_multi_head(query, key, *args[4:7]) if len(args) >= 7 else None
-    queries, keys = (tensor[:_MOST_SAMPLES, ..., :_MOST_POSITIONS, :] for tensor in (query, key))
+    has_heads_first = query.ndim == 3 and kwargs.get("enable_gqa")
+    samples = slice(None if has_heads_first else _MOST_SAMPLES)
+    queries, keys = (tensor[samples, ..., :_MOST_POSITIONS, :] for tensor in (query, key))
     if kwargs.get("enable_gqa"):
         keys = keys.repeat_interleave(queries.shape[-3] // keys.shape[-3], -3)
     return _largest_product(queries, keys, kwargs.get("scale"))

@@ -1,11 +1,9 @@
 """Takes checksums of batches, to tell whether several ranks or several workers of a loader have the same data."""
 
 import zlib
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from dumpdb.recording.adapter import Observation, Segment, Sink
 from dumpdb.recording.adapters.torch.tensors.host_copies import wait_for_copies
@@ -14,16 +12,16 @@ from dumpdb.recording.adapters.torch.tensors.pytree import leaves
 from dumpdb.recording.adapters.torch.tensors.tensor_checks import is_plain
 
 COMPARED_SURVEYS = 10
-_BATCHES_PER_WORKER = 3
+_ROUNDS = 3  # Of one batch from each worker.
 _MOST_COMPARED_BATCHES = 32
 
 
-def checksum_of_step(segment: Segment, step: int) -> Observation | None:
+def checksum_of_step(segment: Segment, step: int) -> Observation:
     """Returns the checksum of a step's batch: of what a loader gave, or else of all its inputs."""
     wait_for_copies()
     loaded = [tensor for slot, tensor in segment.given.items() if slot.origin and slot.origin.loaded]
-    checksum = _checksum_of(loaded or segment.given.values())
-    return None if checksum is None else Observation(f"step {step}", "batch_checksum", 1 + checksum)
+    inputs = [tensor for tensor in loaded or segment.given.values() if tensor.numel() > 1]
+    return Observation(f"step {step}", "batch_checksum", 1 + _checksum_of(inputs))
 
 
 class RepeatedBatches:
@@ -33,29 +31,31 @@ class RepeatedBatches:
         self._sink = sink
         self._dataset_name = dataset_name
         self._worker_count = worker_count
-        self._checksums: list[int | None] = []
+        self._checksums: list[int] = []
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether enough batches have been compared."""
+        return len(self._checksums) >= min(_ROUNDS * self._worker_count, _MOST_COMPARED_BATCHES)
 
     def add(self, batch: Any) -> None:
         """Takes the loader's next batch. Workers take turns, so a copy comes within one round of its original."""
-        count = len(self._checksums)
-        if count >= min(_BATCHES_PER_WORKER * self._worker_count, _MOST_COMPARED_BATCHES):
+        if self.is_complete:
             return
-        self._checksums.append(_checksum_of(leaves(batch)))
-        repeats = sum(
-            checksum is not None and checksum == self._checksums[position - 1]
-            for position, checksum in enumerate(self._checksums)
-            if position % self._worker_count
-        )
-        if repeats >= _BATCHES_PER_WORKER:
+        checksums = self._checksums
+        checksums.append(_checksum_of(batch))
+        repeats = sum(checksums[at] == checksums[at - 1] for at in range(len(checksums)) if at % self._worker_count)
+        # If all are equal, what differs between batches may be something that a checksum does not cover.
+        if repeats >= _ROUNDS and len(set(checksums)) > 1:
             detail = str(self._worker_count)
             self._sink.on_observation(Observation(self._dataset_name, "repeated_batches", repeats, detail=detail))
 
 
-def _checksum_of(tensors: Iterable[Tensor]) -> int | None:
-    """Returns a checksum of the tensors on the host that are no scalars, or None if there are none."""
-    checksum = None
-    for tensor in tensors:
-        if is_plain(tensor) and tensor.is_cpu and tensor.numel() > 1:
-            content = np.ascontiguousarray(array_of(tensor)).reshape(-1).view(np.uint8)
-            checksum = zlib.crc32(content.data, checksum or 0)
+def _checksum_of(batch: Any) -> int:
+    """Returns a checksum of a batch's arrays, texts and numbers, and of its tensors on the host."""
+    arrays = [array_of(tensor) for tensor in leaves(batch) if is_plain(tensor) and tensor.is_cpu]
+    arrays += [array for array in leaves(batch, np.ndarray) if not array.dtype.hasobject]
+    checksum = zlib.crc32(repr([leaves(batch, kind) for kind in (str, int, float)]).encode())
+    for array in arrays:
+        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
     return checksum

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from torch import Tensor
 from torch.nn import Parameter
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from dumpdb.recording.adapter import Observation, Sink
@@ -22,9 +23,32 @@ class UnclearedGradients:
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self._counts: dict[Variable, int] = {}  # Of the variables whose gradient was not seen to be cleared since.
+        self._marks: dict[
+            Variable, tuple[int, int | None]
+        ] = {}  # Of the gradients before a step's first backward pass.
 
-    def before_first_backward(self, left: Mapping[Variable, float]) -> None:
-        """Takes the norms of the gradients that are there before a step's first backward pass."""
+    def mark(self, left: Mapping[Variable, Tensor]) -> None:
+        """Takes the gradients that are there before a step's first backward pass."""
+        self._marks = {
+            variable: (id(gradient), private_api.version_of(gradient)) for variable, gradient in left.items()
+        }
+
+    def untouched(self, gradients: Mapping[Variable, Tensor]) -> list[Variable]:
+        """Returns the variables whose gradient that pass has not added to. The program may assign theirs later."""
+        marks, self._marks = self._marks, {}
+        return [
+            variable
+            for variable, mark in marks.items()
+            if variable not in gradients
+            or mark == (id(gradients[variable]), private_api.version_of(gradients[variable]))
+        ]
+
+    def discard(self, variables: Iterable[Variable]) -> None:
+        for variable in variables:
+            self._counts.pop(variable, None)
+
+    def on_left_norms(self, left: Mapping[Variable, float]) -> None:
+        """Takes the norms of the gradients that `mark` was given."""
         self._counts = {variable: count for variable, count in self._counts.items() if left.get(variable)}
 
     def forget(self) -> None:
@@ -39,7 +63,7 @@ class UnclearedGradients:
         for variable in variables:
             counts[variable] = counts.get(variable, -1) + 1
         worst = max(variables, key=counts.__getitem__)
-        self._sink.on_observation(Observation(worst.name, "uncleared_gradient", counts[worst], worst.layer))
+        self._sink.on_observation(Observation(_subject_of(worst), "uncleared_gradient", counts[worst], worst.layer))
 
 
 class UnusedGradients:
@@ -94,20 +118,26 @@ class UnusedGradients:
             if not isinstance(tensor, Parameter) or self._marks.get(tensor) != _mark_of(tensor):
                 continue  # It is an input, or has been written in a way that the recorder did not see.
             measure, optimizer = self._explain(tensor, holders.get(id(tensor)))
-            if measure not in measures:
+            if measure and measure not in measures:
                 measures.add(measure)
                 name = optimizer and type(optimizer).__name__
-                observation = Observation(variable.name, measure, self._counts[variable], variable.layer, name)
+                observation = Observation(_subject_of(variable), measure, self._counts[variable], variable.layer, name)
                 self._sink.on_observation(observation)
                 self._reported[observation._replace(value=0)] = variable
 
-    def _explain(self, parameter: Tensor, holder: Optimizer | None) -> tuple[str, Optimizer | None]:
+    def _explain(self, parameter: Tensor, holder: Optimizer | None) -> tuple[str | None, Optimizer | None]:
         """Returns the measure for a parameter that is never updated, and the optimizer that is at fault."""
+        working = [optimizer for optimizer, (has_had_gradients,) in self._optimizers.items() if has_had_gradients]
+        if holder and self._optimizers.get(holder) != (None,):
+            return "cleared_before_step", holder
         if holder:
-            has_stepped = self._optimizers.get(holder) != (None,)
-            return "cleared_before_step" if has_stepped else "idle_optimizer", holder
+            trained = (tensor for optimizer in working for tensor in _held_by(optimizer))
+            trains_only_inputs = working and not any(map(self._models.known_name_of, trained))  # As an attack does.
+            return None if trains_only_inputs else "idle_optimizer", holder
         for optimizer, (has_had_gradients,) in self._optimizers.items():
-            if has_had_gradients is False or (has_had_gradients and self._holds_predecessor(optimizer, parameter)):
+            if has_had_gradients is False and (not working or _holds_twin(optimizer, parameter)):
+                return "wrong_parameters", optimizer
+            if has_had_gradients and self._holds_predecessor(optimizer, parameter):
                 return "wrong_parameters", optimizer
         return "not_in_optimizer", None
 
@@ -121,7 +151,18 @@ class UnusedGradients:
 
 
 def _held_by(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (tensor for group in getattr(optimizer, "param_groups", ()) for tensor in group["params"])
+    groups = getattr(optimizer, "param_groups", ())
+    return (tensor for group in groups for tensor in group["params"] if not is_lazy(tensor))
+
+
+def _holds_twin(optimizer: Optimizer, parameter: Tensor) -> bool:
+    """Whether an optimizer holds a weight matrix of the same shape, as one that was made for a copy does."""
+    return parameter.ndim > 1 and any(held.shape == parameter.shape for held in _held_by(optimizer))
+
+
+def _subject_of(variable: Variable) -> str:
+    """Returns a variable's name, with the `#2` that tells it from the same variable of an earlier model."""
+    return variable.name + "".join(variable.key.partition("#")[1:])
 
 
 def _mark_of(tensor: Tensor) -> tuple[int | None, int]:

@@ -56,5 +56,4 @@ class Surveyor:
         splits_data = not sharding.replays_together or sharding.is_data_parallel
         if splits_data and self._compared_batches < batch_checks.COMPARED_SURVEYS:
             self._compared_batches += 1
-            if checksum := batch_checks.checksum_of_step(segment, self._sink.steps):
-                self._sink.on_observation(checksum)
+            self._sink.on_observation(batch_checks.checksum_of_step(segment, self._sink.steps))

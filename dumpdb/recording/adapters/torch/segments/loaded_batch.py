@@ -103,6 +103,7 @@ class LoaderSource:
         self.dataset_id = id(dataset)
         self.indexes = indexes
         self.keeps_order = keeps_order
+        self.were_workers_compared = False
         self.dataset: Callable[[], Any] = lambda: None  # Each returns None if it is gone or not needed.
         self.collate: Callable[[], Any] = lambda: None
 

@@ -117,6 +117,7 @@ class SegmentBuilder:
             slots.append(
                 None if tensor is None else self._new_output_slot(tensor, uses_data, (name, call.stack, index))
             )
+        self.segment.differentiable_calls += any(slot and slot.requires_grad for slot in slots)
 
     def add_side_output(self, tensor: Tensor) -> TensorSlot:
         """Returns a slot for a tensor that a call has computed, and has not returned."""
