@@ -47,6 +47,7 @@ def rising_rate(cli, tmp_path):
     return dumpdb.open("dump.duckdb")
 
 
+@pytest.mark.slow
 def test_a_healthy_job_has_no_warning_at_any_time_and_a_diverging_one_is_warned_early(db, tmp_path):
     assert len(HEALTHY) >= 12 and len(DIVERGING) >= 6
     ends = dict(support.rows(db, "SELECT dump, max(step) FROM vitals GROUP BY dump"))

@@ -84,6 +84,7 @@ def test_the_dumps_come_in_the_same_order(db, stock):
     assert [row["dump"] for row in stock() if row["kind"] != "unknown"] == [row.dump for row in db.why()]
 
 
+@pytest.mark.slow
 def test_every_dump(db, stock):
     found, explanation = stock(), db.why()
     harmed = [row for row in found if row["kind"] != "unknown"]

@@ -117,7 +117,8 @@ def dumps_in(tmp_path):
         return dict(support.rows(db, "SELECT dump, replaced FROM dumps"))
 
 
-@pytest.mark.parametrize("count", [4, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [4, 20])
 def test_jobs_that_run_together_each_get_a_recording_in_one_database(count, tmp_path):
     waits_for_all = f"open(str(os.getpid()) + '.on', 'w')\nwhile len(glob.glob('*.on')) < {count}: time.sleep(0.1)"
     (tmp_path / "train.py").write_text(f"import glob, os, time\n{waits_for_all}")

@@ -111,6 +111,7 @@ def test_dump_without_tensors_is_not_healthy(report_on, train):
     assert page.get_attribute("#verdict", "class") == "unsure"
 
 
+@pytest.mark.slow
 def test_extreme_magnitudes_are_plotted(report_on, train):
     page = report_on(train("UPDATE stored_tensors SET min = -1.7e308, max = 1.7e308, mean = 1.7e308 WHERE run_id > 1"))
     assert "1e240" in texts(page, "#plots svg text")

@@ -23,6 +23,7 @@ def unchanged(tmp_path_factory):
     return recorded(partial(train, "cnn", "float32", "none"), tmp_path_factory.mktemp("unchanged"), steps="0").directory
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("policy", "change", "expected"),
     [

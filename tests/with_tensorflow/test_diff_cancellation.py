@@ -73,7 +73,8 @@ def compare(tmp_path_factory):
     return compare
 
 
-@pytest.mark.parametrize("is_changed", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_changed", [False, True])
 def test_a_kernel_of_ones_after_a_normalization_is_an_origin_only_if_it_is_changed(compare, is_changed):
     found = compare((dense,), 1, "mixed_float16", is_changed)
     assert found.errors["cancelling_dense"] > 0.9

@@ -80,6 +80,7 @@ def assert_blames_root(outcome, phase):
     assert "Sqrt" in verdict and ("gradient" in verdict) == (phase == "backward")
 
 
+@pytest.mark.sampled
 def test_a_large_fit_gets_its_verdict_and_last_good_weights(limits, tmp_path):
     outcome = recorded(partial(fit, *spoiled(-1)), tmp_path, **limits)
     assert_blames_root(outcome, "forward")
@@ -87,6 +88,7 @@ def test_a_large_fit_gets_its_verdict_and_last_good_weights(limits, tmp_path):
     assert plain(partial(loaded, outcome.said)).result == plain(partial(fit, x[:40], y[:40])).result
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("loop", [slow(loops.fit), loops.eager], ids=lambda loop: loop.__name__)
 def test_a_bad_gradient_of_a_large_model_is_traced(loop, limits, tmp_path):
     outcome = recorded(lambda: loop(wide, *spoiled(0))[1], tmp_path, **limits)

@@ -49,6 +49,7 @@ def test_the_verdict_names_epoch_batch_sample_input_line_and_weight(tmp_path):
     assert f"test_recorder_verdicts.py:{fault_line(standardise)}; it spoils `net/hidden/kernel`." in said
 
 
+@pytest.mark.slow
 def test_two_steps_are_kept_with_the_failing_batch_under_its_name(tmp_path):
     outcome = recorded(fit_spoiled, tmp_path)
     assert outcome.rows("SELECT step FROM runs ORDER BY run") == [(4,), (5,)]
@@ -107,6 +108,7 @@ def test_a_job_that_keeps_going_ends_as_it_would_unwatched(tmp_path):
     assert outcome.rows("SELECT count(*) FROM vitals WHERE measure = 'loss'") == [(16,)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("call", ["fit", "evaluate"])
 def test_a_nan_in_validation_only_counts(call, tmp_path):
     def program():
@@ -163,6 +165,7 @@ GUARDS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("guard", GUARDS)
 @pytest.mark.parametrize("loop", [loops.fit, loops.eager, loops.function], ids=lambda loop: loop.__name__)
 def test_a_guard_raises_as_it_would_and_is_explained(loop, guard, tmp_path):
@@ -276,6 +279,7 @@ def sometimes_fails():
         step()
 
 
+@pytest.mark.slow
 def test_a_step_that_cannot_be_run_again_says_so_and_what_to_do(tmp_path):
     outcome = recorded(sometimes_fails, tmp_path)
     assert outcome.is_harmed and not outcome.verdict["passes"]
@@ -425,6 +429,7 @@ def a_train_function_of_its_own():
     return len(calls)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "program",
     [a_result_that_is_a_mask, a_weight_that_is_infinite_by_design, python_in_the_loss, a_train_function_of_its_own],

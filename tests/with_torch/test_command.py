@@ -47,7 +47,8 @@ def test_two_healthy_workers_end_with_the_same_weights_as_unwatched(python, tmp_
     assert why(tmp_path).passes_check
 
 
-@pytest.mark.parametrize(("fault", "status"), [("weights", 1), pytest.param("loss", 0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "status"), [("weights", 1), ("loss", 0)])
 def test_the_verdict_names_the_worker_at_fault(python, tmp_path, fault, status):
     program = PROGRAMS / "two_workers.py"
     done = python(*TORCHRUN, *RUN, program, fault, status=status)
@@ -94,6 +95,7 @@ def test_keras_gets_its_own_names(python, tmp_path):
     assert "dumpdb.restore(" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_trainer_is_the_same_bit_for_bit(python, tmp_path):
     program = PROGRAMS / "trainer.py"
     assert python(*RUN, program, "tiny").stdout.split()[-1] == python(program, "tiny").stdout.split()[-1]

@@ -84,6 +84,7 @@ def test_a_validation_loss_is_checked_and_belongs_to_no_step(tmp_path):
     assert facts(verdict_on(program, tmp_path), "op_type", "source_line", "step") == ("log", fault_line(program), None)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "gathered", [sum, lambda losses: torch.stack(losses).cpu().numpy().mean()], ids=["sum", "numpy"]
 )
@@ -115,6 +116,7 @@ def _train_with_a_test(spoiled, then, epochs=1):
     return "ended"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("spoiled", "then", "epochs", "result"),
     [(43, "break", 1, "ended"), (slice(40, None), "continue", 2, "ended"), (slice(40, None), "continue", 50, None)],
@@ -204,6 +206,7 @@ def test_a_sweep_gets_the_memory_of_its_last_model_back(tmp_path):
     assert recorded(program, tmp_path).result is True
 
 
+@pytest.mark.slow
 def test_a_high_learning_rate_is_divergence(tmp_path):
     def program():
         model = nn.Sequential(nn.Linear(6, 1))
@@ -268,6 +271,7 @@ def test_edges_follow_a_write_through_one_view_to_a_read_through_another(tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_a_generators_gradient_is_followed_into_the_step_before(tmp_path):
     class Generator(nn.Linear):
         def forward(self, noise):
@@ -312,6 +316,7 @@ def test_a_term_kept_in_an_attribute_is_traced_into_its_module(tmp_path):
     assert facts(verdict_on(program, tmp_path), "source_line", "layer", "step") == (fault_line(Penalised), "first", 5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("by_scaler", [True, False])
 def test_updates_that_are_all_skipped_are_a_stall(tmp_path, by_scaler):
     def program():
@@ -327,6 +332,7 @@ def test_updates_that_are_all_skipped_are_a_stall(tmp_path, by_scaler):
     assert facts(verdict_on(program, tmp_path), "harm_kind", "source_line") == ("stall", fault_line(program))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "loss_of",
     [

@@ -34,6 +34,7 @@ def test_a_healthy_step_costs_one_sync_and_little_memory(kind, snapshots, tmp_pa
     assert watched.result.peak_bytes <= 1.1 * alone.peak_bytes
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("snapshots", ["whole", "partial"])
 def test_a_failure_is_replayed_in_little_more_device_memory(snapshots, tmp_path):
     def program(recording):

@@ -92,6 +92,7 @@ def test_a_kernel_that_bypasses_the_dispatcher_is_named_itself(launch, tmp_path)
     assert found == ("unseen_kernel", "2", fault_line(launch), 4, 3)
 
 
+@pytest.mark.slow
 @needs_simulator
 def test_a_kernel_that_leaves_no_sign_of_its_line_gets_none(tmp_path):
     found = facts(lambda: train(network(Kernel(extension_in_place))), tmp_path, "op_type", "source_line")
@@ -132,6 +133,7 @@ class Root(nn.Module):
         return x.square().sqrt()  # FAULT
 
 
+@pytest.mark.sampled
 @needs_two_devices
 @pytest.mark.filterwarnings("ignore:PyTorch is not compiled with NCCL")
 @pytest.mark.parametrize(("layer", "phase"), [(Normalize, "forward"), (Root, "backward")])
@@ -177,6 +179,7 @@ def simulate_efficient_attention():
     return library
 
 
+@pytest.mark.slow
 def test_the_padding_of_attention_is_not_blamed_for_an_overflow_in_its_gradient(tmp_path):
     libraries = []
 
