@@ -62,6 +62,7 @@ def test_every_program_is_asked_about():
     assert {path.stem for path in PROGRAMS.glob("*.py")} == {*FAILING, *HEALTHY}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", FAILING)
 def test_the_verdict(why, name):
     kind, step, cause, cure = FAILING[name]

@@ -55,6 +55,7 @@ def test_the_program_sees_a_plain_python(program, tmp_path):
     assert [(row.dump, row.runs) for row in dumpdb.open(tmp_path / "dump.duckdb").info()] == [("train", 0)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("version", "is_too_old"), [("0.4.1", True), ("2.10.0+cpu", False)])
 def test_a_framework_that_the_adapter_does_not_fit_is_named_and_is_a_gap(version, is_too_old, tmp_path):
     (tmp_path / "torch.py").write_text(f"__version__ = '{version}'")
@@ -201,6 +202,7 @@ def test_a_program_that_skips_the_teardown_has_an_ended_recording(tmp_path):
     assert "saw no training" in err and "has no end" not in err
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("ending", "has_died"), [("sys.exit(1)", True), ("sys.exit(0)", False)])
 def test_an_error_that_is_caught_only_to_exit_is_a_death(ending, has_died, tmp_path):
     (tmp_path / "train.py").write_text(f"import sys\ntry: {{}}['key']\nexcept KeyError: {ending}")
@@ -273,6 +275,7 @@ def test_a_child_is_watched_however_it_is_started(tmp_path):
     assert run(tmp_path, *RUN, "train.py")[1].split() == ["True"] * 6
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("can_load_dumpdb", [True, False])
 def test_a_child_with_a_framework_that_cannot_be_watched_is_a_gap(can_load_dumpdb, tmp_path):
     (tmp_path / "other").mkdir()
@@ -285,6 +288,7 @@ def test_a_child_with_a_framework_that_cannot_be_watched_is_a_gap(can_load_dumpd
     assert status == 0 and "the recorder could not start there" in err and "Error" not in err
 
 
+@pytest.mark.slow
 def test_the_verdict_comes_after_a_child_that_python_joins_at_its_exit(tmp_path):
     child = "lambda: (time.sleep(2), print('trained', file=sys.stderr))"
     program = f"import multiprocessing, sys, time\nmultiprocessing.get_context('fork').Process(target={child}).start()"

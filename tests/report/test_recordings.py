@@ -47,6 +47,7 @@ def plot(page, title):
     return page.locator("figure", has=page.get_by_text(title, exact=True))
 
 
+@pytest.mark.slow
 def test_for_a_divergence_the_heat_map_marks_the_layer_of_the_verdict(report_on):
     db = recording("keras_divergence")
     page, verdict = report_on(db), db.why()[0]
@@ -226,6 +227,7 @@ def test_the_page_and_its_plots_follow_the_colour_scheme(report_on, scheme):
     assert not re.search("#[0-9a-f]{6}", page.inner_html("#plots"))
 
 
+@pytest.mark.slow
 def test_a_resumed_job_is_one_history_in_global_steps(report_on):
     db = recording("resumed_job", "resumed_job-2")
     page = report_on(db, dump="resumed_job-2")
@@ -241,6 +243,7 @@ def test_a_resumed_job_is_one_history_in_global_steps(report_on):
     assert [(row.step, row.value) for row in db.trend(dump="resumed_job-2")][:90] == sorted(later.items())[:90]
 
 
+@pytest.mark.slow
 def test_an_error_in_a_library_shows_both_lines_and_the_refused_input(report_on):
     db = recording("library_error")
     page, verdict = report_on(db), db.why()[0]

@@ -255,6 +255,7 @@ def test_a_long_path_is_folded_except_where_the_bad_value_changes():
     assert folds == [(2, False), (148, True), (1, False), (147, True), (2, False)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "cause"), [("dump.duckdb", "ends in .html"), ("no/a.html", "cannot be written")])
 def test_unusable_file_name(cli, train_file, name, cause):
     result = cli("report", name, "--db", train_file)

@@ -12,6 +12,7 @@ from tests.support import ingest, unpacked
 
 FOLDER = Path(__file__).parent
 DIRECTIVE = re.compile(r"^(corpus|observed|dump|graph|run|vitals)\b(.*(?:\n .*)*)", re.MULTILINE)
+SAMPLED_FILES = ("why", "why_inferred_edges")  # Each of their cases plans the whole of why(), which takes a second.
 
 
 def cases():
@@ -19,8 +20,9 @@ def cases():
         text = re.sub(r"(?m)^#.*\n", "", file.read_text(encoding="utf-8"))
         preamble, *parts = re.split(r"(?m)^== (.+)\n", text)
         assert parts and not preamble.strip(), f"{file} must begin with a line `== title`"
+        marks = [pytest.mark.sampled] if file.stem in SAMPLED_FILES else []
         for title, body in zip(parts[::2], parts[1::2], strict=True):
-            yield pytest.param(body, id=f"{file.stem}-{title.replace(' ', '_')}")
+            yield pytest.param(body, id=f"{file.stem}-{title.replace(' ', '_')}", marks=marks)
 
 
 @pytest.fixture(scope="module")

@@ -223,6 +223,7 @@ def test_only_the_catalogue_and_the_readers_name_ops(ops_named_in):
     assert sorted(found) == []
 
 
+@pytest.mark.slow
 def test_another_framework_needs_only_its_catalogue(causes):
     def spelled_back(value):
         if not isinstance(value, str):

@@ -251,6 +251,7 @@ STALE_LIBRARY = """
 """
 
 
+@pytest.mark.slow
 def test_a_reader_lays_its_library_over_the_file(path):
     execute(path, STALE_LIBRARY)
     before, db = snapshot(path.parent), dumpdb.open(path)
@@ -270,7 +271,7 @@ def test_a_writer_replaces_another_library(dumps, path):
 
 
 @pytest.mark.parametrize("in_memory", [True, False])
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_a_database_is_the_same_with_and_without_a_cache(in_memory, dumps, tmp_path, monkeypatch):
     described = """
         SELECT table_name || column_name, comment FROM duckdb_columns() WHERE NOT internal

@@ -63,7 +63,7 @@ def test_a_dump_gives_the_measures_and_findings_of_the_recording(tmp_path):
     measures = ("loss", "norm", "gradient_norm", "update_norm", "dead_units", "saturated_share")
     (of_dump, found), (kept, expected) = (in_child(trends, tmp_path / name, measures) for name in ("dump", "recording"))
     assert {key: of_dump[key] for key in kept} == pytest.approx(kept, rel=1e-3)
-    assert found == expected
+    assert found == [*expected, ("cannot_tell", None, None)]  # For the rules that need a recording.
 
 
 @pytest.mark.slow
