@@ -136,9 +136,11 @@ def _analyze(request: AnalysisRequest, database: str | None) -> Analysis:
 def _incident_alerts(db: Database, dump: str, is_final: bool, verdicts: Mapping[int | None, str]) -> Iterator[Alert]:
     """Yields an alert for each incident, with the row of the view `incidents` and the verdict if there is one."""
     found = db.sql(_INCIDENTS_TO_ALERT, [dump, is_final])
-    spikes = dict(db.sql("SELECT incident, message FROM spikes(?)", [dump]).fetchall())
-    for key, *values in found.fetchall():
-        row = dict(zip(found.columns[1:], values, strict=True))
+    rows = [(key, dict(zip(found.columns[1:], values, strict=True))) for key, *values in found.fetchall()]
+    spikes: dict[int, str] = {}
+    if any(row["trigger"] == "spike" for _, row in rows):  # The job may be waiting, and spikes() is slow to plan.
+        spikes = dict(db.sql("SELECT incident, message FROM spikes(?)", [dump]).fetchall())
+    for key, row in rows:
         verdict = verdicts.get(row["incident"]) or spikes.get(row["incident"])
         yield Alert(key, {"alert": "incident", **row, "verdict": verdict})
 

@@ -1,4 +1,4 @@
-"""Words rows of the view `samples`, for the verdicts on a NaN and on a spike."""
+"""Formats rows of the view `samples` as text, for the verdicts on a NaN and on a spike."""
 
 import json
 from collections.abc import Sequence

@@ -1,6 +1,7 @@
 """Exports for TensorBoard: the measures of each step as scalars, and the incidents and warnings as text."""
 
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -73,7 +74,7 @@ def _export_dump(session: Session, root: Path, dump: str) -> Iterator[tuple[str,
     session.connection.execute(f"CREATE OR REPLACE TEMP TABLE exported_steps AS {query}")
     workers = {*session.column("SELECT DISTINCT worker FROM exported_steps"), *texts}
     for worker in sorted(workers, key=lambda worker: -1 if worker is None else worker):
-        folder = root / quote(dump, safe=" ").replace(".", "%2E", dump.startswith("."))
+        folder = root / re.sub(r"^\.", "%2E", quote(dump, safe=" "))  # A name such as `..` must stay below the root.
         folder /= "" if worker is None else f"worker-{worker}"
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f".draft-{os.getpid()}"  # TensorBoard reads any file with `tfevents` in its name.

@@ -48,8 +48,8 @@ def _culprit_lines(verdict: Row, samples: list[Row]) -> list[str]:
     lines = []
     for row in culprits[:_MOST_LISTED]:
         place = f"Sample {row.sample}" + (f" of batch {row.batch}" if names_batch else "")
-        if row.step != verdict.step:
-            place += f", {row.step - verdict.step} later in steps,"
+        if later := row.step - verdict.step:
+            place += f", {later} {'step' if later == 1 else 'steps'} later,"
         if row.dataset_index is not None:
             place += f" (row {row.dataset_index}" + (f" of `{row.dataset}`)" if row.dataset else ")")
         lines.append(

@@ -36,7 +36,7 @@ class Gradient(NamedTuple):
 
 
 def epsilon_metrics(optimizer: str, gradients: Iterable[Gradient]) -> dict[MetricKey, float]:
-    """Returns the measures `over_epsilon` and `epsilon`, for the weight matrix that ends the lowest third.
+    """Returns the measures `over_epsilon` and `epsilon`, for the weight matrix at the 33rd percentile of that ratio.
 
     Biases and embeddings are left out: a gradient of theirs may be 0, or nearly so, by design.
     """

@@ -3,7 +3,7 @@
 from dumpdb.recording.adapter import Observation
 from dumpdb.recording.trace.recording_writer import RecordingWriter
 
-_MOST_SUBJECTS = 1000  # A sweep over many models has no end of them.
+_MOST_SUBJECTS = 1000  # Bounds the journal of a sweep over many models.
 
 
 class ObservationLog:

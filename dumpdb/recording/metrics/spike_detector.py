@@ -9,7 +9,7 @@ A loss's *excess* is how far it lies above the usual loss. The *noise* is how mu
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dumpdb.recording.metrics.metric_layout import StepTotals
@@ -151,5 +151,5 @@ class SpikeDetector:
 
 def _quantile(values: Iterable[float], share: float) -> float:
     """Returns the least value that `share` of the values do not exceed, as SQL's `quantile_disc` does."""
-    ordered: Sequence[float] = sorted(values)
+    ordered = sorted(values)
     return ordered[math.ceil(share * len(ordered)) - 1]

@@ -1,7 +1,7 @@
 """The signs that something has gone wrong in a segment. A trigger starts an incident; SQL decides its outcome.
 
-A loss spike is judged by the steps after it, so it has a detector of its own, in spike_detector.py. To add
-another, write a function that takes a StepReport and yields Triggers, and put it in DETECTORS.
+To add one, write a function that takes a StepReport and yields Triggers, and put it in DETECTORS. A loss spike is
+judged by the steps after it, so it has a detector of its own, in spike_detector.py.
 """
 
 from collections import deque

@@ -273,9 +273,10 @@ class Trace:
         """
         if not (node.feeds and node.outputs and math.prod(node.outputs[0].shape) == 1):
             return
-        for output, values in inputs[node.op_type in CLASS_LOSSES :]:
+        is_class_loss = node.op_type in CLASS_LOSSES
+        for output, values in inputs[1:] if is_class_loss else inputs:
             self._keep(output, values, CachePriority.LOSS_TERMS)
-        if node.op_type in CLASS_LOSSES and (scores := _as_values(inputs[0][1])) and len(scores.shape) > 1:
+        if is_class_loss and (scores := _as_values(inputs[0][1])) and len(scores.shape) > 1:
             targets = inputs[1][0].values
             if targets is not None:
                 node.picked = scores.pick(targets.astype(np.int64).clip(0, scores.shape[1] - 1))

@@ -268,8 +268,9 @@ class StepTracker:
         if function.rescued or function.uncheckable:
             variables.prepare_update(function.written, function.rescued, function.uncheckable)
         written = [ids[index] for index in function.written_inputs]
-        variables.note_writes(written, is_update=function.trains or follows_gradients)
-        self.written_by_last_evaluation = frozenset(() if function.trains or follows_gradients else written)
+        is_update = function.trains or follows_gradients
+        variables.note_writes(written, is_update=is_update)
+        self.written_by_last_evaluation = frozenset(() if is_update else written)
         return keys
 
     def end_call(

@@ -23,9 +23,8 @@ class UnclearedGradients:
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self._counts: dict[Variable, int] = {}  # Of the variables whose gradient was not seen to be cleared since.
-        self._marks: dict[
-            Variable, tuple[int, int | None]
-        ] = {}  # Of the gradients before a step's first backward pass.
+        # The id and the version of each gradient before a step's first backward pass.
+        self._marks: dict[Variable, tuple[int, int | None]] = {}
 
     def mark(self, left: Mapping[Variable, Tensor]) -> None:
         """Takes the gradients that are there before a step's first backward pass."""
@@ -132,7 +131,7 @@ class UnusedGradients:
             return "cleared_before_step", holder
         if holder:
             trained = (tensor for optimizer in working for tensor in _held_by(optimizer))
-            trains_only_inputs = working and not any(map(self._models.known_name_of, trained))  # As an attack does.
+            trains_only_inputs = working and not any(map(self._models.known_name_of, trained))  # Adversarial inputs.
             return None if trains_only_inputs else "idle_optimizer", holder
         for optimizer, (has_had_gradients,) in self._optimizers.items():
             if has_had_gradients is False and (not working or _holds_twin(optimizer, parameter)):

@@ -21,12 +21,10 @@ class ModuleSettings:
         self._sink = sink
         self._models = state.models
         self._variables = state.variables
-        self._checked_calls: set[Sequence[Frame]] = (
-            set()
-        )  # The stacks of the calls that were found harmless or reported.
-        self._suspects: dict[
-            Sequence[Frame], list[str]
-        ] = {}  # The layers in training mode, by the stack of their call.
+        # The stacks of the calls that were found harmless or reported.
+        self._checked_calls: set[Sequence[Frame]] = set()
+        # The layers in training mode, by the stack of their call.
+        self._suspects: dict[Sequence[Frame], list[str]] = {}
 
     def report_frozen(self) -> None:
         """Reports the frozen parts of each model that is being trained."""

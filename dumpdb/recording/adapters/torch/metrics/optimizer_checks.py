@@ -1,4 +1,4 @@
-"""Measures in a survey what is too small for an optimizer like Adam: its gradients, and its state in float16."""
+"""Checks an optimizer like Adam for gradients near its epsilon, and for float16 state that underflows."""
 
 from collections.abc import Iterator
 

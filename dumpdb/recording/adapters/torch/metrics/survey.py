@@ -1,4 +1,4 @@
-"""Gathers what a *survey* measures beside the vitals: of activations, weights, optimizers and replicas."""
+"""Runs a *survey*: the checks of activations, weights, optimizers and replicas that only a few steps get."""
 
 from collections.abc import Iterable
 
@@ -30,7 +30,10 @@ class Surveyor:
     def survey(
         self, segment: Segment, optimizers: list[tuple[str, object]], unconnected: Iterable[Variable]
     ) -> dict[MetricKey, float]:
-        """`optimizers` have stepped, and come with their names. `unconnected` are their variables with no gradient."""
+        """Returns the metrics of a survey step.
+
+        `optimizers` have stepped, and come with their names. `unconnected` are their variables with no gradient.
+        """
         found = survey_metrics(self._probe.seen) | float16_state_metrics(optimizers)
         for variable in unconnected:
             if not variable.is_trained:
