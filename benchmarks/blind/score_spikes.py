@@ -82,7 +82,8 @@ def main() -> None:
         for folder in sorted(PROGRAMS.iterdir()):
             for name, truth in json.loads((folder / "truth.json").read_text()).items():
                 if truth["framework"] == options.framework and {name, folder.name} & {*(options.names or [name])}:
-                    mistakes = mistakes_on(folder / f"{name}.py", truth, (options.keep or Path(scratch)) / name)
+                    directory = (options.keep or Path(scratch)) / folder.name / name
+                    mistakes = mistakes_on(folder / f"{name}.py", truth, directory)
                     print(f"{folder.name}/{name} ({truth['kind']}):", *(mistakes or ["right"]), flush=True)
                     wrong.update([name] * bool(mistakes))
     sys.exit(bool(wrong - KNOWN_MISSES))
