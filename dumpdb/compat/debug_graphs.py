@@ -10,7 +10,7 @@ from dumpdb.compat.element_names import (
     parse_debug_node_name,
     parse_node_or_tensor_name,
 )
-from dumpdb.compat.messages import reconstruct_non_debug_graph_def
+from dumpdb.compat.plain_graphs import reconstruct_non_debug_graph_def
 
 __all__ = [
     "get_node_name",

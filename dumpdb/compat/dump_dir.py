@@ -16,7 +16,7 @@ from dumpdb.compat.core_metadata import CoreMetadata
 from dumpdb.compat.element_names import get_node_name, get_tensor_watch_key, marked_tensor
 from dumpdb.compat.event_tensors import Tensor
 from dumpdb.compat.merged_graph import ConnectedNode, EdgeEnd, MergedGraph
-from dumpdb.compat.messages import without_debugger
+from dumpdb.compat.plain_graphs import without_debugger
 from dumpdb.compat.tensor_datum import DebugTensorDatum, has_inf_or_nan
 from dumpdb.formats.protos import Message
 

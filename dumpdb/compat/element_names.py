@@ -3,7 +3,7 @@
 import os
 import re
 
-from dumpdb.formats.tfdbg.file_names import DEVICE_PREFIX, device_of_directory
+from dumpdb.formats.tfdbg.file_names import device_of_directory, directory_of_device
 
 _COPY_PREFIX, _DEBUG_PREFIX = "__copy_", "__dbg_"
 _GRADIENT_MARKER = re.compile(r"(.+)_([0-9]+)/gradient_debug_[0-9a-f]{32}(?:_[0-9]+)?", re.DOTALL)
@@ -67,7 +67,7 @@ def marked_tensor(node_name: str) -> str | None:
 
 def device_name_to_device_path(device_name: str | bytes) -> str:
     """Returns the name of the directory that holds a device's dumps."""
-    return DEVICE_PREFIX + os.fsdecode(device_name).replace("/", ",").replace(":", "_")
+    return directory_of_device(os.fsdecode(device_name))
 
 
 def device_path_to_device_name(device_dir: str | os.PathLike[str]) -> str:

@@ -6,11 +6,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from dumpdb.compat.messages import public_message
 from dumpdb.errors import TensorUnavailableError
 from dumpdb.formats.dtypes import STRING, dtype_of
 from dumpdb.formats.problems import Damaged
-from dumpdb.formats.protos import Message, parse
+from dumpdb.formats.protos import Message, parse, public_message
 from dumpdb.formats.stored_tensor import describe, to_array
 
 

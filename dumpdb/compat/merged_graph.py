@@ -7,9 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from dumpdb.compat.messages import public_message
 from dumpdb.database import Database
-from dumpdb.formats.protos import Message, parse
+from dumpdb.formats.protos import Message, parse, public_message
 
 # One run for each distinct graph, the most recently used last.
 _GRAPHS = """

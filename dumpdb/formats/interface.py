@@ -156,7 +156,7 @@ class Format:
     locate: Callable[[Source, str, int, int], StoredTensor]
     # Whether a file of this name holds tensors, or is among the graph_files of a run.
     holds_rows: Callable[[str], bool]
-    records_source: bool = False  # Whether its dumps hold stacks and source files.
+    records_source: bool = False  # Whether all its dumps hold stacks and source files.
     # Whether a path is named like one of the format's directories. A broken link with such a name is missing data.
     names_a_directory: Callable[[str], bool] = lambda _path: False
     # Parses the user's `graphs=`, given a file's bytes or a list of serialized graphs, and a name for them to use in

@@ -3,6 +3,7 @@
 The classes live in a private descriptor pool, so that they can share a process with TensorFlow's.
 """
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,13 @@ from dumpdb.resources import data_dir
 
 Message = Any  # The classes are made at run time, so a type checker cannot see their fields.
 
+_TENSORFLOW_CLASSES = {
+    "Graph": ("tensorflow.core.framework.graph_pb2", "GraphDef"),
+    "Tensor": ("tensorflow.core.framework.tensor_pb2", "TensorProto"),
+    "Event": ("tensorflow.core.util.event_pb2", "Event"),
+    "CallTraceback": ("tensorflow.core.debug.debug_service_pb2", "CallTraceback"),
+    "DebuggedSourceFiles": ("tensorflow.core.protobuf.debug_pb2", "DebuggedSourceFiles"),
+}
 _POOL = descriptor_pool.DescriptorPool()
 _FILES = descriptor_pb2.FileDescriptorSet.FromString((data_dir("protos") / "dumpdb.binpb").read_bytes()).file
 for _file in _FILES:
@@ -46,3 +54,13 @@ def parse(name: str, serialized: bytes) -> Message:
         return message_class(name).FromString(serialized)
     except (DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Damaged(f"is cut short or overwritten: it holds no valid {name} message") from error
+
+
+def public_message(name: str, serialized: bytes = b"") -> Message:
+    """Parses a message that a user's code is to receive.
+
+    The result is of TensorFlow's own class if the program has imported it, so that TensorFlow accepts the result.
+    """
+    module_name, class_name = _TENSORFLOW_CLASSES[name]
+    module = sys.modules.get(module_name)
+    return (getattr(module, class_name) if module else message_class(name)).FromString(serialized)

@@ -1,4 +1,4 @@
-"""Finds a field in a serialized protobuf message without reading the field, which may be gigabytes long.
+"""Finds or writes a field of a protobuf message without holding the field, which may be gigabytes long.
 
 The protobuf library does all other parsing.
 """
@@ -22,6 +22,17 @@ def read_varint(data: bytes, position: int) -> tuple[int, int]:
             return value & 0xFFFF_FFFF_FFFF_FFFF, position
         shift += 7
     raise Damaged("is cut short or overwritten: a number in it has no end", "torn_file")
+
+
+def field_header(number: int, length: int) -> bytes:
+    """Encodes what comes before the `length` bytes of a length-delimited field: its tag, and that length."""
+    encoded = bytearray()
+    for value in (number << 3 | DELIMITED, length):
+        while value >= 0x80:
+            encoded.append(value & 0x7F | 0x80)
+            value >>= 7
+        encoded.append(value)
+    return bytes(encoded)
 
 
 def find_field(file: BinaryIO, start: int, end: int, number: int) -> tuple[int, int, int] | None:

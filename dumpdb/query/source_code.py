@@ -158,11 +158,15 @@ def _no_files_message(session: Session, scope: Scope) -> str:
 
 
 def _can_have_source(session: Session, scope: Scope) -> bool:
-    """Whether any dump of the scope is in a format that records source files."""
+    """Whether any dump of the scope has source files, or is in a format that always records them."""
     held = session.column(f"SELECT DISTINCT format FROM dumps WHERE {Scope.IN_DUMP}", dump=scope.dump)
-    return any(format_named(name).records_source for name in FORMAT_NAMES if name in held)
+    has_files = session.value(f"SELECT count(*) > 0 FROM source_files WHERE {Scope.IN_DUMP}", dump=scope.dump)
+    return has_files or any(format_named(name).records_source for name in FORMAT_NAMES if name in held)
 
 
 def _unsupported_format_message() -> str:
     titles = " and ".join(dump_format.title for dump_format in all_formats() if dump_format.records_source)
-    return f"Only {titles} record stacks and source files."
+    return (
+        f"Only {titles} record stacks and source files. "
+        "A session can send them to `dumpdb listen`, through TensorBoardDebugWrapperSession."
+    )

@@ -10,6 +10,7 @@ Version numbers in this package are TensorFlow's.
 - tensors.py: reads tensor files in batches. events.py parses one file, and templates.py caches the result.
 - summaries.py: decodes the output of `DebugNumericSummary` and `DebugNanCount`.
 - session_runs.py: builds runs from the metadata files, which metadata_files.py reads.
+- listener_files.py: reads the stacks, source files and problems that `dumpdb listen` adds to a run directory.
 - partitions.py: parses one partition graph. attributes.py converts its nodes' attributes to JSON.
 - graphs.py: combines a run's partitions. fingerprint.py and _canonical.c hash each one for its cache.
 """

@@ -17,6 +17,7 @@ def claim(source: Source, directory: str, listing: Listing) -> DirectoryClaim:
     """Finds tfdbg run directories: each `run_*` subdirectory, and the one that this directory's own files belong to."""
     runs = {path for path in listing.directories if file_names.RUN_DIRECTORY.fullmatch(file_names.base_name(path))}
     found = DirectoryClaim([DumpPart(FORMAT, path) for path in sorted(runs)], set(runs))
+    found.taken |= {path for path in listing.directories if file_names.base_name(path) == file_names.LISTENER_DIRECTORY}
     devices = {path for path in listing.directories if file_names.base_name(path).startswith(file_names.DEVICE_PREFIX)}
     tensors = sorted(path for path in listing.files if file_names.is_tensor_file(path))
     metadata = [path for path in listing.files if file_names.is_metadata(path)]

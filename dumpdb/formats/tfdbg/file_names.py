@@ -15,6 +15,16 @@ DEVICE_PREFIX = "_tfdbg_device_"
 FETCHES_FILE = "_tfdbg_fetches_info_"
 FEED_KEYS_FILE = "_tfdbg_feed_keys_info_"
 
+# What `dumpdb listen` adds: its working directory beside the run directories, and files within them.
+LISTENER_DIRECTORY = "_tfdbg_listener"
+TRACEBACK_FILE = "_tfdbg_traceback"
+SOURCE_FILE_PREFIX = "_tfdbg_source_file_"
+DISABLED_WATCHES_FILE = "_tfdbg_disabled_watches"
+PROBLEM_FILE_PREFIX = "_tfdbg_problem_"
+_LISTENER_FILE = re.compile(
+    rf"{TRACEBACK_FILE}|{SOURCE_FILE_PREFIX}[0-9]+|{DISABLED_WATCHES_FILE}|{PROBLEM_FILE_PREFIX}[a-z_]+"
+)
+
 _TIME = r"(?P<time>0|[1-9][0-9]{0,17})"
 # TensorFlow appends -1, -2, ... to a name that is already taken within the same microsecond.
 _COLLISION = r"(?:-(?P<collision>[1-9][0-9]{0,8}))?"
@@ -36,9 +46,15 @@ def base_name(path: str) -> str:
 
 
 def is_metadata(path: str) -> bool:
-    """Returns whether a path is named like a graph file, a core metadata file, or a note of fetches or feeds."""
+    """Returns whether a path is named like a file of a run that holds no tensor, such as a graph file."""
     name = base_name(path)
-    return name in (FETCHES_FILE, FEED_KEYS_FILE) or bool(GRAPH_FILE.fullmatch(name) or CORE_FILE.fullmatch(name))
+    is_event = name in (FETCHES_FILE, FEED_KEYS_FILE) or GRAPH_FILE.fullmatch(name) or CORE_FILE.fullmatch(name)
+    return bool(is_event) or is_listener_file(path)
+
+
+def is_listener_file(path: str) -> bool:
+    """Returns whether a path is named like one of the files that `dumpdb listen` adds to a run directory."""
+    return bool(_LISTENER_FILE.fullmatch(base_name(path)))
 
 
 def split_metadata(paths: list[str]) -> tuple[list[str], list[str]]:
@@ -94,6 +110,11 @@ def is_resource_fork(path: str) -> bool:
     A node may have such a name too, so this is only a reason to excuse a file that fails to parse.
     """
     return base_name(path).startswith("._")
+
+
+def directory_of_device(device: str) -> str:
+    """Returns the name of the directory that holds a device's tensors and graphs."""
+    return DEVICE_PREFIX + device.replace("/", ",").replace(":", "_")
 
 
 @lru_cache(256)

@@ -67,13 +67,16 @@ def read_partition(serialized: bytes | memoryview, device: str = "") -> Partitio
     return partition
 
 
-def combine(partitions: Sequence[Partition]) -> CombinedGraph:
-    """Merges a run's partitions into one graph. If a node is repeated on a device, the first partition wins."""
+def combine(partitions: Sequence[Partition], disabled_watches: frozenset[str] = frozenset()) -> CombinedGraph:
+    """Merges a run's partitions into one graph. If a node is repeated on a device, the first partition wins.
+
+    The gated watches whose keys are in `disabled_watches` sent nothing, so they are left out, as if not watched.
+    """
     ordered = tuple(sorted(partitions, key=lambda partition: partition.device))
-    return _graphs.get(ordered, lambda: _combine(ordered))
+    return _graphs.get((ordered, disabled_watches), lambda: _combine(ordered, disabled_watches))
 
 
-def _combine(partitions: Sequence[Partition]) -> CombinedGraph:
+def _combine(partitions: Sequence[Partition], disabled_watches: frozenset[str]) -> CombinedGraph:
     owners = {(partition.device, name): partition for partition in reversed(partitions) for name in partition.nodes}
     senders = {}
     next_iteration_nodes = {}
@@ -93,7 +96,7 @@ def _combine(partitions: Sequence[Partition]) -> CombinedGraph:
         if sender := senders.get(owner.receives.get(name, ())):
             edges.append(Edge(*sender, 0, device, name, 0, "device"))
     by_key = {key: watch for partition in reversed(partitions) for key, watch in partition.watches.items()}
-    watches = [by_key[key] for key in sorted(by_key)]
+    watches = [by_key[key] for key in sorted(by_key) if by_key[key].watch_key not in disabled_watches]
     nodes_without_context = [node[: -len(NodeContext._fields)] for node in nodes]
     graph_id = graph_identity([nodes_without_context, [edge.identity() for edge in edges], watches, digests])
     return CombinedGraph(graph_id, graph_tables(graph_id, "tensorflow", nodes=nodes, edges=edges, watches=watches))

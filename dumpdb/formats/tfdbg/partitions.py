@@ -46,6 +46,10 @@ class Partition:
     # first. It may then be reused only for the very same bytes.
     needs_exact_match: bool = False
 
+    def constants(self) -> frozenset[str]:
+        """Returns the names of the nodes whose values are part of the graph."""
+        return frozenset(name for name, node in self.nodes.items() if node.op_type == "Const")
+
 
 class _Attribute:
     """One parsed entry of a node's attribute map."""

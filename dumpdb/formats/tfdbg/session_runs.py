@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from dumpdb.formats.problems import Damaged, Problem, lost
 from dumpdb.formats.protos import parse
 from dumpdb.formats.tfdbg import file_names
 from dumpdb.formats.tfdbg.graphs import CombinedGraph, combine, read_partition
+from dumpdb.formats.tfdbg.listener_files import ListenerFiles, read_listener_files
 from dumpdb.formats.tfdbg.metadata_files import EventReader, readers
 from dumpdb.formats.tfdbg.partitions import Partition
 from dumpdb.sources.base import Source
@@ -76,10 +78,11 @@ def read_runs_of_parts(parts: Sequence[RunDirectory]) -> list[SharedRows]:
 def _read_part(
     source: Source, paths: Sequence[str], directory_time: int | None, has_device_directories: bool
 ) -> tuple[list[Run], dict[str, pa.Table]]:
-    """Returns the runs of one directory, and its tables of problems and graphs."""
+    """Returns the runs of one directory, and its tables of problems, graphs and source code."""
     problems: list[Problem] = []
     runs, graph_files, infos = [], [], {}
-    for path, read in readers(source, paths):
+    from_listener = read_listener_files(source, list(filter(file_names.is_listener_file, paths)), problems)
+    for path, read in readers(source, list(filterfalse(file_names.is_listener_file, paths))):
         name = file_names.base_name(path)
         if match := file_names.CORE_FILE.fullmatch(name):
             runs.append(_core_run(path, match, read, problems))
@@ -98,22 +101,24 @@ def _read_part(
         for run in runs
     ]
     tables = {"problems": table("problems", problems) if problems else NO_PROBLEMS}
-    return runs, tables | _attach_graphs(runs, graph_files)
+    return runs, tables | _attach_graphs(runs, graph_files, from_listener)
 
 
-def _attach_graphs(runs: list[Run], graph_files: Sequence[_GraphFile]) -> dict[str, pa.Table]:
-    """Gives each run in the list its graph, and returns the tables of those graphs."""
+def _attach_graphs(
+    runs: list[Run], graph_files: Sequence[_GraphFile], from_listener: ListenerFiles
+) -> dict[str, pa.Table]:
+    """Gives each run in the list its graph, and returns the tables of those graphs and of their source code."""
     graphs: dict[int, CombinedGraph] = {}
     for index, files in enumerate(_files_by_run(runs, graph_files)):
         partitions = [file.partition for file in files if file.partition]
         if partitions:
-            graph = combine(partitions)
+            graph = combine(partitions, from_listener.disabled_watches)
             graphs[graph.graph_id] = graph
             paths = [file.path for file in files if file.partition]
             runs[index] = runs[index]._replace(graph_id=graph.graph_id, graph_files=paths)
     if not graphs:
         return {}
-    tables = {}
+    tables = from_listener.code_tables({graph.graph_id: graph.tables["nodes"] for graph in graphs.values()})
     for name in ("nodes", "edges", "watches"):
         pieces = [graph.tables[name] for graph in graphs.values()]
         tables[name] = pa.concat_tables(pieces) if len(pieces) > 1 else pieces[0]

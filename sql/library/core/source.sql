@@ -5,7 +5,7 @@
 --   file_ownership: stored_source_files.ownership
 CREATE OR REPLACE MACRO _core_is_user_code(file_ownership) AS file_ownership = 2;
 
--- One row per source file of a recording or a Debugger V2 dump, as it was when the program ran.
+-- One row per source file of a recording, a Debugger V2 dump or a gRPC stream, as it was when the program ran.
 CREATE OR REPLACE VIEW source_files AS
 SELECT
     p.dump, f.file_path,
@@ -41,7 +41,7 @@ SELECT s.dump, s.graph_id, s.node_name, s.depth, f.file_path, f.line, f.function
 FROM (SELECT *, unnest(frame_ids) AS frame_id, unnest(range(len(frame_ids))) AS depth FROM latest_stacks) s
 JOIN frames_with_text f USING (part_id, frame_id);
 
--- One row per frame of the Python stack that made a node of a recording or a Debugger V2 dump.
+-- One row per frame of the Python stack that made a node of a recording, a Debugger V2 dump or a gRPC stream.
 CREATE OR REPLACE VIEW stack_frames AS
 SELECT
     f.dump, graph_id, node_name,

@@ -1,25 +1,9 @@
-"""Builds the protobuf messages that callers receive, and removes the debugger's nodes from graphs."""
+"""Removes the debugger's nodes from graphs."""
 
-import sys
 from collections.abc import Iterable
 
 from dumpdb.compat.element_names import is_copy_node, is_debug_node
-from dumpdb.formats.protos import Message, message_class
-
-_TENSORFLOW_CLASSES = {
-    "Graph": ("tensorflow.core.framework.graph_pb2", "GraphDef"),
-    "Tensor": ("tensorflow.core.framework.tensor_pb2", "TensorProto"),
-}
-
-
-def public_message(name: str, serialized: bytes = b"") -> Message:
-    """Parses a "Graph" or a "Tensor".
-
-    The result is of TensorFlow's own class if the program has imported it, so that TensorFlow accepts the result.
-    """
-    module_name, class_name = _TENSORFLOW_CLASSES[name]
-    module = sys.modules.get(module_name)
-    return (getattr(module, class_name) if module else message_class(name)).FromString(serialized)
+from dumpdb.formats.protos import Message
 
 
 def reconstruct_non_debug_graph_def(debug_graph_def: Message) -> Message:
