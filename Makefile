@@ -79,7 +79,8 @@ test-blind: $(TENSORFLOW_INSTALLED) $(TORCH_INSTALLED) $(LIBRARIES_INSTALLED)
 # The newest dump of all dtypes holds three that need ml_dtypes 0.5.
 LOWEST_TESTS := analysis/test_diff analysis/test_why_in_stock_duckdb cli/test_analyzer_commands \
     cli/test_commands cli/test_commands_on_debugger_v2 cli/test_long_answers cli/test_start_up compat/test_compat \
-    formats/test_compiled formats/test_protos formats/test_statistics indexing/test_cluster project/test_docs \
+    formats/test_compiled formats/test_protos formats/test_statistics indexing/test_cluster listening/test_dump \
+    listening/test_listen listening/test_watches project/test_docs \
     project/test_old_libraries project/test_released_interface query/test_export query/test_gradients \
     report/test_report sources/test_archives sources/test_gcs sources/test_remote sql/test_cases store/test_store \
     test_api
@@ -97,7 +98,7 @@ test_each_file = printf '%s\n' $(2) | xargs -L 1 -P $(TENSORFLOW_JOBS) sh -c \
     'report=$$($(1)/bin/python -m pytest "$$0" "$$@" 2>&1); status=$$?; printf "%s\n" "$$report"; [ $$status = 5 ] || exit $$status'
 
 # These neither fork nor leave a global setting changed, so they share one import of TensorFlow.
-SHARING_FILES := $(patsubst %,tests/with_tensorflow/test_%.py,causes debugger_v2 diff differential follow protos writers)
+SHARING_FILES := $(patsubst %,tests/with_tensorflow/test_%.py,causes debugger_v2 diff differential follow listen protos writers)
 # The recorder's tests take longest, so they start first.
 RECORDER_FILES := $(wildcard tests/with_tensorflow/test_recorder_*.py)
 OTHER_FILES := $(filter-out $(SHARING_FILES) $(RECORDER_FILES),$(wildcard tests/with_tensorflow/test_*.py))

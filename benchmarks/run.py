@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks import page_cache, recorder_cost, recorder_memory
+from benchmarks import page_cache, recorder_cost, recorder_memory, stream_cost
 from benchmarks.diff_time import time_diff
 from benchmarks.health.long_recording import STEPS, VARIABLES
 from benchmarks.markdown import duration, hardware, median, megabytes, peak, print_table, ratio
@@ -212,7 +212,7 @@ def timing(label: str, measurement: Measurement) -> Row:
 
 
 def parse_options() -> argparse.Namespace:
-    parts = [*WORKLOADS, "start", "huge", "queries", "health", "recording", "torch", "size"]
+    parts = [*WORKLOADS, "start", "huge", "queries", "health", "listen", "recording", "torch", "size"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, default=Path("build/bench"), metavar="DIR", help="workloads; missing ones are generated")
@@ -258,6 +258,9 @@ def main() -> None:
             print_table(f"Queries on {tensors:,} tensors, warm cache", rows)
         if "health" in options.only:
             print_table(f"A recording of {STEPS:,} steps and {VARIABLES} variables", benchmark.health())
+        if "listen" in options.only:
+            costs = stream_cost.stream_costs(options.tensorflow_python, options.repeats)
+            print_table("The time of a client's run against dumpdb listen, and against TensorFlow's server", costs)
         if "recording" in options.only:
             costs = recorder_cost.keras_costs(options.tensorflow_python, options.repeats)
             print_table("Keras: the time of a watched step over that of a plain one", costs)

@@ -9,6 +9,7 @@ debuggers (tfdbg and Debugger V2). It indexes both in a DuckDB database, with a 
     ingest    Indexes recordings and dumps, and returns a Database.
     open      Opens a database file that an ingest wrote.
     follow    Keeps a database up to date while a job writes.
+    listen    Receives what TensorFlow's debugger sends to a grpc:// URL, as a dump.
     Database  Answers questions: why, health, find, diff, sql and more.
 
 For example:
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from dumpdb.api import ingest, open
     from dumpdb.database import Database
     from dumpdb.following import follow
+    from dumpdb.listener import Listener, listen
     from dumpdb.query.datum import Datum
     from dumpdb.query.graph import Node
     from dumpdb.query.rows import Answer, Row
@@ -61,6 +63,7 @@ __all__ = [
     "DumpdbWarning",
     "IncompleteDumpError",
     "InputError",
+    "Listener",
     "Node",
     "NotFoundError",
     "QueryError",
@@ -73,6 +76,7 @@ __all__ = [
     "TensorUnavailableError",
     "follow",
     "ingest",
+    "listen",
     "open",
     "record",
     "replay",
@@ -85,6 +89,8 @@ _LAZY_IMPORTS = {
     "ingest": "api",
     "open": "api",
     "follow": "following",
+    "listen": "listener",
+    "Listener": "listener",
     "record": "record_block",
     "Recording": "record_block",
     "replay": "replaying",

@@ -4,6 +4,7 @@ app.py                 The `dumpdb` command group: its help page, error messages
 commands/              The commands. Its `__init__.py` says which file has which, and how to add one.
 options.py             Options that several commands share, as decorators.
 ingest_progress.py     Runs an ingest with a progress bar, for `ingest` and --from.
+follow_output.py       Prints the result of --until.
 user_filters.py        Imports a tensor filter that the user names as module:function.
 output.py              Prints rows as a table, CSV, JSON or JSON Lines.
 tensor_list_output.py  Prints a list of tensors, through output.py or, if it is long, bulk_output.py.
@@ -21,6 +22,7 @@ from dumpdb.cli.commands import (  # noqa: F401  Importing a module adds its com
     health,
     info,
     ingest,
+    listen,
     relocate,
     replay,
     report,

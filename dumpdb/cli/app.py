@@ -24,7 +24,7 @@ INTERRUPTED = 130
 # The sections of `dumpdb --help` and of docs/commands.md. Every command is in exactly one.
 COMMANDS_BY_TASK = {
     "Record a program": ("run", "replay"),
-    "Read a dump": ("ingest", "info", "relocate"),
+    "Read a dump": ("ingest", "listen", "info", "relocate"),
     "Find the cause": ("why", "health", "trend", "find", "diff", "report"),
     "Look at tensors, graph and source": ("lt", "pt", "ev", "ni", "li", "lo", "path", "ls", "ps"),
     "Query and export": ("sql", "export"),

@@ -4,11 +4,12 @@ The four submodules imported here have TensorFlow's names, as do the functions a
 lists where the answers differ.
 
 - common.py, debug_data.py, debug_gradients.py, debug_graphs.py: the public modules.
+- grpc_debug_server.py, debug_service_pb2.py: the gRPC server and its messages. They too have TensorFlow's names.
 - dump_dir.py: `DebugDumpDir`. ingestion.py indexes its directory, and merged_graph.py holds its graph.
 - tensor_datum.py: `DebugTensorDatum` and `has_inf_or_nan`. event_tensors.py loads a tensor's value.
 - core_metadata.py: the counters, feeds and fetches of a Session.run.
 - element_names.py: the names of nodes, tensors, watches and device directories.
-- messages.py: the protobuf messages that callers receive, and graphs without the debugger's nodes.
+- plain_graphs.py: graphs without the debugger's nodes.
 """
 
 from dumpdb.compat import common, debug_data, debug_gradients, debug_graphs

@@ -1,4 +1,8 @@
-"""`dumpdb.follow`, which indexes a job while it runs. `watcher.py` stores what is new, and `loop.py` searches it.
+"""Indexes a job while it runs.
+
+- loop.py: `dumpdb.follow`. watcher.py polls its dump for changes.
+- live_index.py: indexes the runs that a listener reports, through the process of index_worker.py.
+- search.py: looks for the first tensor that passes a filter, for both.
 
 The package is not called `follow`, because importing it would then replace the function of that name.
 """

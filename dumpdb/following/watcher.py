@@ -78,7 +78,7 @@ class Watcher:
         found = {(root, part) for part in discovery.parts}
         gone = [key for key in self._seen if key[0] == root and key not in found] if found else []
         while changed or gone:
-            count = _batch_length([signature for _, signature in changed])
+            count = batch_length([(signature.files, signature.size) for _, signature in changed])
             batch, rest = changed[:count], changed[count:]
             try:
                 summary = self._store_batch(root, discovery, [part for part, _ in batch], is_last=not rest)
@@ -128,15 +128,15 @@ class Watcher:
         return changed
 
 
-def _batch_length(signatures: Sequence[_Signature]) -> int:
-    """Returns how many of the first parts fit within the limits of a batch. The first one always does."""
+def batch_length(parts: Sequence[tuple[int, int]]) -> int:
+    """Returns how many of the first parts fit in a batch, given the files and the bytes of each. One always does."""
     files = size = 0
-    for count, signature in enumerate(signatures):
-        files += signature.files
-        size += signature.size
+    for count, (part_files, part_size) in enumerate(parts):
+        files += part_files
+        size += part_size
         if count and (files > _BATCH_FILES or size > _BATCH_BYTES):
             return count
-    return len(signatures)
+    return len(parts)
 
 
 def _signatures(root: Source, parts: Sequence[DumpPart]) -> list[_Signature]:

@@ -5,7 +5,7 @@ import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["dumpdb.formats", "dumpdb.query.notation"]):
+with atheris.instrument_imports(include=["dumpdb.formats", "dumpdb.listening", "dumpdb.query.notation"]):
     from tests.fuzz.mutation import rearranged
     from tests.fuzz.targets import TARGETS, v2_file_set
 

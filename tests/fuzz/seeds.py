@@ -10,6 +10,7 @@ from dumpdb.formats.protos import parse
 from dumpdb.formats.tfdbg import file_names
 from tests import support
 from tests.fuzz.targets import SEPARATOR
+from tests.listening import fake_client
 
 MOST_BYTES = 32 << 10
 # How many records each V2 target takes of the graphs, the executions and the traces.
@@ -42,6 +43,8 @@ def _candidates(target):
         case "v2_records":
             files = [Path(f"{stem}.{file_sets.TRACES}") for stem in _v2_stems()]
             return [path.read_bytes()[:600] for path in files] + [SEPARATOR.join(_payloads(path)[:3]) for path in files]
+        case "grpc_stream":
+            return [SEPARATOR.join(events) for events in _streams()]
         case "slices_and_ranges":
             return _NOTATION
     return [_file_set(stem, (1, 1, 5, *_V2_SHARES[target])) for stem in _v2_stems()]
@@ -50,6 +53,13 @@ def _candidates(target):
 @cache
 def _tfdbg_files():
     return sorted(path for path in (support.unpacked("tfdbg") / "dumps").rglob("*") if path.is_file())
+
+
+def _streams():
+    code = [fake_client.traceback("/a.py", {"a": 1}), fake_client.source_file("/a.py", "a = 1")]
+    yield [*code, fake_client.graph("a", "b", gated=True), fake_client.core(), fake_client.tensor("a")]
+    for path in (support.unpacked("tfdbg") / "dumps" / support.NEWEST).rglob("_tfdbg_core_*"):
+        yield fake_client.events_of(path.parent, chunk_bytes=16)
 
 
 def _contents(is_wanted):

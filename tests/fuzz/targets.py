@@ -1,8 +1,11 @@
 """A target for each parser. Any bytes may give a problem row or a DumpdbError, and nothing else."""
 
 import os
+import re
+import tempfile
 from contextlib import suppress
 from io import BytesIO
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -17,6 +20,10 @@ from dumpdb.formats.protos import message_class, parse
 from dumpdb.formats.stored_tensor import to_array
 from dumpdb.formats.tfdbg import events, graphs, session_runs, templates, tensors
 from dumpdb.formats.tfdbg import file_names as name_grammar
+from dumpdb.listening.dump_writer import DumpWriter
+from dumpdb.listening.storage import Storage
+from dumpdb.listening.stream import Stream
+from dumpdb.listening.watches import Watches
 from dumpdb.query import notation
 from tests.fuzz.reading import FILE_SET, MemorySource, plain, read_file_set, record
 
@@ -122,6 +129,29 @@ def v2_file_set(data):
             arrow_table.validate(full=True)
 
 
+def grpc_stream(data):
+    """Sends events, a traceback and a source file to a listener. It writes only below its root, and that is a dump."""
+    with tempfile.TemporaryDirectory() as scratch:
+        writer = DumpWriter(Storage(Path(scratch, "dump"), 50e6))
+        stream = Stream("host", writer, Watches([re.compile("a")]), None, lambda: True)
+        for piece in data.split(SEPARATOR):
+            for add in (writer.add_traceback, writer.add_source_files):
+                with suppress(Damaged):
+                    add("host", piece)
+            parse("EventReply", stream.receive(piece) or b"")
+        stream.end(is_whole=True)
+        writer.storage.close()
+        assert os.listdir(scratch) == ["dump"] and writer.failure is None
+        for run in writer.take_changed(0):
+            directory = writer.storage.root / run.directory
+            files = {path.relative_to(directory).as_posix(): path for path in directory.rglob("*") if path.is_file()}
+            source = MemorySource({name: path.read_bytes() for name, path in files.items()})
+            tensor_files, metadata = name_grammar.split_metadata(sorted(files))
+            assert all(map(name_grammar.is_tensor_file, tensor_files))
+            plain(session_runs.read_runs(source, metadata, None, True))
+            plain(tensors.read_tensors(source, tensor_files, True, False))
+
+
 def slices_and_ranges(data):
     text = os.fsdecode(data)
     with suppress(DumpdbError):
@@ -141,5 +171,6 @@ TARGETS = {
     "v2_traces": v2_file_set,
     "v2_executions": v2_file_set,
     "v2_graphs": v2_file_set,
+    "grpc_stream": grpc_stream,
     "slices_and_ranges": slices_and_ranges,
 }

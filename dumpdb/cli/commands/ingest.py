@@ -7,13 +7,10 @@ import click
 from dumpdb import api
 from dumpdb.cli import options
 from dumpdb.cli.app import cli, say
+from dumpdb.cli.follow_output import Until, print_match
 from dumpdb.cli.ingest_progress import ingest_with_progress, summary_line
-from dumpdb.cli.tensor_list_output import print_tensor_list
 from dumpdb.cli.user_filters import resolve_filter
-from dumpdb.database import Database
-from dumpdb.errors import InputError, unwarned, warn
-from dumpdb.query.find import Predicate
-from dumpdb.query.rows import Answer
+from dumpdb.errors import InputError
 from dumpdb.sources import shown
 
 if TYPE_CHECKING:
@@ -104,33 +101,6 @@ def _follow(roots: tuple[str, ...], until: str | None, output_format: str, **set
         raise InputError(f"No dump appeared in {locations}. Check that the job dumps there.")
     db = api.open(settings["database"])
     api.report_problems(db, latest.values())
-    if tensor_filter:
-        print_tensor_list(Answer([found] if found else [], list(found or ())), output_format, "nan_count", "min", "max")
-        if found:
-            say(f"Stopped at {found.tensor_name} in run {found.run}.")
-        else:
-            gaps = []
-            for dump in latest:
-                gaps += _warn_of_search_gaps(db, tensor_filter, settings["exclude_node_names"], dump)
-            if gaps:
-                say(f"Nothing was seen to pass {until}, but it cannot be ruled out.")
-            else:
-                say(f"No tensor has passed {until}.")
+    if until and tensor_filter:
+        print_match(db, latest, Until(until, tensor_filter, settings["exclude_node_names"]), found, output_format)
     return list(latest.values())
-
-
-def _warn_of_search_gaps(
-    db: Database, tensor_filter: str | Predicate, exclude_node_names: str | None, dump: str
-) -> list[str]:
-    """Warns of anything that could have hidden a match in the dump, and returns those gaps.
-
-    A Python filter has already seen every tensor, so it is not called again. Gaps about tensors that the filter could
-    not decide are returned without a warning, since `follow` has issued it.
-    """
-    with unwarned():
-        cheap_filter = (lambda *_: True) if callable(tensor_filter) else tensor_filter
-        found = db.find(cheap_filter, first_n=1, exclude_node_names=exclude_node_names, dump=dump)
-    for gap in found.gaps:
-        if gap not in found.undecided:
-            warn(gap)
-    return found.gaps

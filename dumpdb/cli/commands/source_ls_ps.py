@@ -22,8 +22,8 @@ cli.long_names |= {"list_source": "ls", "print_source": "ps"}
 def ls(db: Database, output_format: str, **selection: Any) -> None:
     """List the program's source files, your own first. Alias: list_source.
 
-    Recordings and Debugger V2 dumps hold source files. A REGEX matches from the start of a path or a name, as Python's
-    re.match does.
+    Recordings, Debugger V2 dumps and some dumps of `listen` hold source files. A REGEX matches from the start of a path
+    or a name, as Python's re.match does.
     """
     found = db.list_source(**selection)
     columns = ["is_user_code", "nodes", "tensors", "first_line", "file_path"]

@@ -1,0 +1,61 @@
+"""Tells whether a job is still sending. A client says no goodbye, so that is judged by the pauses between its runs."""
+
+import math
+import statistics
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# A job counts as gone after three of its usual pauses, within these bounds.
+MIN_QUIET_SECONDS = 2.0
+_MAX_QUIET_SECONDS = 30.0
+_USUAL_PAUSES = 3
+_PAUSES_KEPT = 20
+
+
+class Activity:
+    """Counts the calls that are open, and times the pauses between them."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._open_calls = 0
+        self._idle_since: float | None = None  # None until the first call has ended.
+        self._pauses: deque[float] = deque(maxlen=_PAUSES_KEPT)
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """Counts a client's call as open inside the block."""
+        with self._changed:
+            if not self._open_calls and self._idle_since is not None:
+                self._pauses.append(time.monotonic() - self._idle_since)
+            self._open_calls += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._open_calls -= 1
+                self._idle_since = time.monotonic()
+                self._changed.notify_all()
+
+    def idle_seconds(self) -> float:
+        """Returns how long no call has been open. That is infinite before the first call."""
+        with self._changed:
+            if self._open_calls:
+                return 0
+            return math.inf if self._idle_since is None else time.monotonic() - self._idle_since
+
+    def wait_until_quiet(self, timeout: float = math.inf) -> bool:
+        """Waits until the clients have gone, and returns whether that happened within `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        with self._changed:
+            while (missing := self._quiet_seconds() - self.idle_seconds()) > 0:
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                self._changed.wait(min(missing, left))
+        return True
+
+    def _quiet_seconds(self) -> float:
+        usual = statistics.median_low(self._pauses) if len(self._pauses) > 1 else 0
+        return min(max(_USUAL_PAUSES * usual, MIN_QUIET_SECONDS), _MAX_QUIET_SECONDS)

@@ -1,0 +1,178 @@
+"""The gRPC service `tensorflow.EventListener`. This is the only module that imports grpcio."""
+
+import ipaddress
+import queue
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from dumpdb.errors import InputError
+from dumpdb.formats.problems import Damaged
+from dumpdb.formats.tfdbg.listener_files import MAX_MESSAGE_BYTES
+from dumpdb.listening.activity import Activity
+from dumpdb.listening.dump_writer import DumpWriter
+from dumpdb.listening.handlers import HandlerFactory
+from dumpdb.listening.stream import Stream
+from dumpdb.listening.watches import Watches
+
+try:
+    import grpc
+except ImportError as error:
+    raise InputError("Listening needs the package grpcio. Install it with: pip install 'dumpdb[grpc]'") from error
+
+T = TypeVar("T")
+UnaryMethod = Callable[[bytes, Any], bytes]  # Takes the request and gRPC's context, and returns the reply.
+MAX_STREAMS = 64  # More clients wait for their turn, since a refusal would fail their runs.
+_GRACE_SECONDS = 10
+
+# The servers of this process that have ended, and only wait for their clients to go, by port.
+_lingering: dict[int, "Server"] = {}
+
+
+class Server:
+    """Serves tfdbg's clients at one address."""
+
+    def __init__(self, writer: DumpWriter, watches: Watches, handler_factory: HandlerFactory | None) -> None:
+        self.activity = Activity()
+        self.stopped = threading.Event()
+        self.port = 0
+        self._writer = writer
+        self._watches = watches
+        self._handler_factory = handler_factory
+        self._threads = _DaemonThreads()
+        # By default gRPC lets two servers share a port, and each would get some of the runs.
+        options = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES), ("grpc.so_reuseport", 0)]
+        self._server = grpc.server(self._threads, options=options)
+
+    def start(
+        self, host: str, port: int, on_traceback: UnaryMethod | None = None, on_source_files: UnaryMethod | None = None
+    ) -> None:
+        """Starts to listen, on any free port if `port` is 0. Raises InputError.
+
+        By default, tracebacks and source files go to the dump.
+        """
+        methods = {
+            "SendEvents": grpc.stream_stream_rpc_method_handler(self._send_events),
+            "SendTracebacks": grpc.unary_unary_rpc_method_handler(
+                on_traceback or partial(self._store, self._writer.add_traceback)
+            ),
+            "SendSourceFiles": grpc.unary_unary_rpc_method_handler(
+                on_source_files or partial(self._store, self._writer.add_source_files)
+            ),
+        }
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler("tensorflow.EventListener", methods)]
+        )
+        if earlier := _lingering.get(port):
+            earlier.stop(_GRACE_SECONDS)
+        address = address_of(host, port)
+        try:
+            _check_address(host, port)
+            self.port = self._server.add_insecure_port(address)
+        except (OSError, OverflowError, RuntimeError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"Cannot listen on {address}: {cause}. Choose another --port or --host.") from None
+        self._threads.start(MAX_STREAMS)
+        self._server.start()
+
+    def stop(self, grace: float | None) -> None:
+        """Closes the port. Streams that are open get `grace` seconds to end."""
+        self._watches.close()
+        self._server.stop(grace).wait()
+        self._threads.shutdown()
+        if _lingering.get(self.port) is self:
+            del _lingering[self.port]
+        self.stopped.set()
+
+    def stop_when_quiet(self) -> None:
+        """Goes on answering in the background until the clients have gone, and then stops. Python's exit waits for it.
+
+        A client that finds no server hangs for 15 minutes, and then fails.
+        """
+
+        def linger() -> None:
+            while not (self.stopped.is_set() or self.activity.wait_until_quiet(timeout=1)):
+                pass
+            self.stop(_GRACE_SECONDS)
+
+        _lingering[self.port] = self
+        threading.Thread(target=linger, name="dumpdb-linger", daemon=False).start()
+
+    def _send_events(self, events: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        with self.activity.call():
+            context.add_callback(self._watches.wake)  # A client may die while it waits at a breakpoint.
+            stream = Stream(_host_of(context), self._writer, self._watches, self._handler_factory, context.is_active)
+            is_whole = False
+            try:
+                with suppress(grpc.RpcError):
+                    for event in events:
+                        if (reply := stream.receive(event)) is not None:
+                            yield reply
+                    # A lost connection may first look like the stream's end. A second read raises for it.
+                    next(events, None)
+                    is_whole = context.is_active()
+            finally:
+                stream.end(is_whole)
+            if reply := stream.last_reply():
+                yield reply
+
+    def _store(self, add: Callable[[str, bytes], None], request: bytes, context: Any) -> bytes:
+        with self.activity.call():
+            try:
+                add(_host_of(context), request)
+            except Damaged as error:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"The message {error}.")
+        return b""
+
+
+class _DaemonThreads(Executor):
+    """The threads that serve the calls. A ThreadPoolExecutor would refuse calls once the main thread has ended."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+
+    def start(self, count: int) -> None:
+        for _ in range(count):
+            threading.Thread(target=self._work, name="dumpdb-listener", daemon=True).start()
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._tasks.put((future, partial(fn, *args, **kwargs)))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._tasks.put(None)
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            future, call = task
+            future.set_result(call())  # gRPC's tasks catch their own errors.
+            del task, future, call
+        self._tasks.put(None)  # Ends the next thread.
+
+
+def address_of(host: str, port: int) -> str:
+    """Returns `host:port`, with brackets around an IPv6 address."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    """Returns whether only this machine can reach an address."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _check_address(host: str, port: int) -> None:
+    """Raises OSError if an address cannot be listened on. gRPC itself would log the cause, and raise without it."""
+    family, *_, address = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[-1]
+    socket.create_server((address[0], port), family=family).close()
+
+
+def _host_of(context: Any) -> str:
+    """Returns a client's address without the port, which is another for each run."""
+    return str(context.peer()).rpartition(":")[0]
