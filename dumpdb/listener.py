@@ -13,7 +13,7 @@ from types import TracebackType
 
 from dumpdb import api
 from dumpdb.database import Database
-from dumpdb.errors import DumpdbError, InputError, warn
+from dumpdb.errors import BusyError, DumpdbError, InputError, warn
 from dumpdb.following.live_index import LiveIndex
 from dumpdb.following.search import IncrementalSearch
 from dumpdb.indexing.summary import IngestSummary
@@ -60,6 +60,7 @@ class Listener(WatchControls):
         self.found: Datum | None = None
         self._store = store
         self._search = search
+        self._search_error: Exception | None = None
         self._on_batch = on_batch
         self._is_closed = False
         self._has_found_or_closed = threading.Event()
@@ -97,8 +98,13 @@ class Listener(WatchControls):
         return self._index.summary
 
     def wait(self, timeout: float | None = None) -> Datum | None:
-        """Waits for a tensor that passes `until`, and returns it. Returns None after `timeout` or `close`."""
+        """Waits for a tensor that passes `until`, and returns it. Returns None after `timeout` or `close`.
+
+        If the filter has failed, this raises its error.
+        """
         self._has_found_or_closed.wait(timeout)
+        if self._search_error:
+            raise self._search_error
         return self.found
 
     def close(self) -> None:
@@ -119,7 +125,7 @@ class Listener(WatchControls):
             self._writer.wait_for_open_runs(_OPEN_RUN_SECONDS)
             self._server.activity.wait_until_quiet(timeout=activity.MIN_QUIET_SECONDS)
             try:
-                self._index.catch_up()
+                self._index.catch_up(is_final=True)
             except DumpdbError as error:
                 warn(f"The last runs are in {self.directory}, but not yet in the database. {error}")
 
@@ -145,8 +151,14 @@ class Listener(WatchControls):
             warn(f"The listener cannot store all that arrives: {self._writer.failure}. The job goes on.")
         if self._on_batch:
             self._on_batch(summary)
-        self.found = self.found or self._search.first_new(summary.dump)
-        if self.found:
+        try:
+            if not (self.found or self._search_error):
+                self.found = self._search.first_new(summary.dump)
+        except BusyError:  # The next batch searches these runs too.
+            pass
+        except Exception as error:
+            self._search_error = error
+        if self.found or self._search_error:
             self._has_found_or_closed.set()
 
 

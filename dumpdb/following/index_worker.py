@@ -1,7 +1,7 @@
 """The process that indexes a listener's dump, so that indexing never holds up the threads that answer clients.
 
-It reads pickled requests on standard input, and writes a pickled answer to each. It ends with its input, and so with
-the listener, however that ends.
+It reads pickled requests on standard input, and writes a pickled answer to each. It ends at None, or when its input
+ends, as it does if the listener is killed.
 """
 
 import os
@@ -46,8 +46,8 @@ def index(request: IndexRequest, pool: Workers) -> IngestSummary:
 
 def main() -> None:
     with workers(1, None) as pool, suppress(EOFError, BrokenPipeError):
-        while True:
-            request = IndexRequest(*pickle.load(sys.stdin.buffer))
+        while fields := pickle.load(sys.stdin.buffer):
+            request = IndexRequest(*fields)
             try:
                 answer: IngestSummary | DumpdbError = index(request, pool)
             except DumpdbError as error:

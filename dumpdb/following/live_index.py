@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dumpdb.errors import BusyError, DumpdbError, StoreError, warn
+from dumpdb.errors import DumpdbError, StoreError, warn
 from dumpdb.following.watcher import batch_length
 from dumpdb.formats.problems import Problem
 from dumpdb.indexing.summary import IngestSummary
@@ -20,17 +20,12 @@ from dumpdb.recording.session.analysis_client import PACKAGE_PARENT
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 5
+_EXIT_SECONDS = 60
 _BUSY_SECONDS = 1  # A job counts as busy for this long after a run.
 _OPEN_RUN_SECONDS = 2  # A run that takes longer is indexed while it goes on.
 # While a job is busy, each batch is followed by a pause this many times as long. That leaves the cores to the job, and
 # the database to queries.
 _PAUSE_FACTOR = 3
-_STILL_SENDING = Problem(
-    "",
-    "loss",
-    "unfinished_ingest",
-    "A job is still sending, so its latest runs are missing. If the listener was killed, ingest the dump again.",
-)
 
 
 class LiveIndex:
@@ -53,6 +48,7 @@ class LiveIndex:
         self._on_batch = on_batch
         self._pending: dict[str, ChangedRun] = {}
         self._stored_problems: list[Problem] = []
+        self._is_final = False
         self._lock = threading.RLock()
         self._is_closed = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="dumpdb-index", daemon=True)
@@ -68,20 +64,23 @@ class LiveIndex:
     def start(self) -> None:
         self._thread.start()
 
-    def catch_up(self) -> None:
+    def catch_up(self, is_final: bool = False) -> None:
         """Indexes all that has arrived so far, open runs too. Raises DumpdbError."""
         with self._lock:
             if not self._is_closed.is_set():
+                self._is_final |= is_final
                 self._take_changed(open_for_seconds=0)
-                while self._index_batch(is_sending=False):
+                while self._index_batch():
                     pass
 
     def close(self) -> None:
         """Ends the background thread and the process."""
-        with self._lock:
+        with self._lock, self._worker:
             self._is_closed.set()
-            with suppress(BrokenPipeError):
-                self._worker.communicate()
+            # Closing its input would not end it, if the program has forked and the child holds the pipe too.
+            with suppress(subprocess.TimeoutExpired):
+                self._worker.communicate(pickle.dumps(None), _EXIT_SECONDS)
+            self._worker.kill()
 
     def _follow(self) -> None:
         """Indexes in the background. A failure is only a warning, since the job depends on the listener's going on."""
@@ -93,30 +92,25 @@ class LiveIndex:
             if is_sending and began < due_while_sending:
                 continue
             try:
-                with self._lock, suppress(BusyError):  # A slow query only puts the batch off.
+                with self._lock:
                     if not self._is_closed.is_set():
                         self._take_changed(_OPEN_RUN_SECONDS)
-                        self._index_batch(is_sending)
+                        self._index_batch()
             except Exception as error:
                 if repr(error) not in failures:
                     failures.add(repr(error))
-                    warn(f"The dump is still being written, but indexing or searching it has failed: {error}")
+                    warn(f"The dump is still being written, but cannot be indexed for now: {error}")
                 self._is_closed.wait(_RETRY_SECONDS)
             due_while_sending = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - began)
 
     def _take_changed(self, open_for_seconds: float) -> None:
         self._pending |= {run.directory: run for run in self._writer.take_changed(open_for_seconds)}
 
-    def _index_batch(self, is_sending: bool) -> bool:
+    def _index_batch(self) -> bool:
         """Indexes the next batch of runs, with the dump's own problems. Returns False if there was nothing to do."""
         runs = list(self._pending.values())
         count = batch_length([(run.files, run.size) for run in runs])
-        is_marked = _STILL_SENDING in self._stored_problems
-        problems = [_STILL_SENDING] if count < len(runs) or (is_sending and (runs or is_marked)) else []
-        if failure := self._writer.failure:
-            problems.append(
-                Problem("", "loss", "not_stored", f"The listener could not store all that arrived: {failure}.")
-            )
+        problems = self._writer.problems_of_dump(is_final=self._is_final and count == len(runs))
         if not runs and (self.summary is None or problems == self._stored_problems):
             return False
         directories = [run.directory for run in runs[:count]]

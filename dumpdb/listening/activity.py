@@ -1,22 +1,21 @@
 """Tells whether a job is still sending. A client says no goodbye, so that is judged by the pauses between its runs."""
 
 import math
-import statistics
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# A job counts as gone after three of its usual pauses, within these bounds.
+# A job counts as gone after twice the longest of its latest pauses, within these bounds.
 MIN_QUIET_SECONDS = 2.0
-_MAX_QUIET_SECONDS = 30.0
-_USUAL_PAUSES = 3
-_PAUSES_KEPT = 20
+_MAX_QUIET_SECONDS = 60.0
+_PAUSE_FACTOR = 2
+_PAUSES_KEPT = 10_000
 
 
 class Activity:
-    """Counts the calls that are open, and times the pauses between them."""
+    """Counts the calls that are open, and keeps the pauses between a job's runs."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -28,8 +27,6 @@ class Activity:
     def call(self) -> Iterator[None]:
         """Counts a client's call as open inside the block."""
         with self._changed:
-            if not self._open_calls and self._idle_since is not None:
-                self._pauses.append(time.monotonic() - self._idle_since)
             self._open_calls += 1
         try:
             yield
@@ -38,6 +35,12 @@ class Activity:
                 self._open_calls -= 1
                 self._idle_since = time.monotonic()
                 self._changed.notify_all()
+
+    def note_pause(self, seconds: float) -> None:
+        """Notes that a job has gone on after so long without a call."""
+        with self._changed:
+            if math.isfinite(seconds):
+                self._pauses.append(seconds)
 
     def idle_seconds(self) -> float:
         """Returns how long no call has been open. That is infinite before the first call."""
@@ -57,5 +60,4 @@ class Activity:
         return True
 
     def _quiet_seconds(self) -> float:
-        usual = statistics.median_low(self._pauses) if len(self._pauses) > 1 else 0
-        return min(max(_USUAL_PAUSES * usual, MIN_QUIET_SECONDS), _MAX_QUIET_SECONDS)
+        return min(max(_PAUSE_FACTOR * max(self._pauses, default=0), MIN_QUIET_SECONDS), _MAX_QUIET_SECONDS)

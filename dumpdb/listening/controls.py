@@ -1,6 +1,7 @@
 """The methods with which a user switches gated watches and sets breakpoints. They have the names of tfdbg's server."""
 
 from dumpdb.errors import InputError
+from dumpdb.formats.tfdbg.summaries import DEFAULT_DEBUG_OP
 from dumpdb.listening.events import DebugWatch
 from dumpdb.listening.watches import State, Watches, reply_with
 
@@ -16,7 +17,7 @@ class WatchControls:
         return self._watches.gated()
 
     def request_watch(
-        self, node_name: str, output_slot: int = 0, debug_op: str = "DebugIdentity", breakpoint: bool = False
+        self, node_name: str, output_slot: int = 0, debug_op: str = DEFAULT_DEBUG_OP, breakpoint: bool = False
     ) -> None:
         """Switches a gated watch on. With `breakpoint`, a client waits after it has sent that tensor.
 
@@ -24,7 +25,7 @@ class WatchControls:
         """
         self._request(node_name, output_slot, debug_op, State.BREAKPOINT if breakpoint else State.ON)
 
-    def request_unwatch(self, node_name: str, output_slot: int = 0, debug_op: str = "DebugIdentity") -> None:
+    def request_unwatch(self, node_name: str, output_slot: int = 0, debug_op: str = DEFAULT_DEBUG_OP) -> None:
         """Switches a gated watch off, and removes any breakpoint on it."""
         self._request(node_name, output_slot, debug_op, State.OFF)
 

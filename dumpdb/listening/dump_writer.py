@@ -5,12 +5,14 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from dumpdb.formats.problems import Damaged, Problem
+from dumpdb.formats.tfdbg.listener_files import JOB_WENT_ON, STILL_LISTENING, stream_problem
 from dumpdb.listening.clients import Clients, DisabledWatches, Executor, Graph, active_among
 from dumpdb.listening.events import CoreMetadata, DebugWatch, TensorChunk
 from dumpdb.listening.run_directory import RunDirectory
@@ -71,26 +73,23 @@ class DumpWriter:
         self._numbers = itertools.count()
         self._recent: deque[Run] = deque(maxlen=_RECENT_RUNS)
         self._stored_until = math.inf  # When the first run began that was not stored.
+        self._has_malformed_source_code = False  # The next run is to get a problem for it.
         self._changed: dict[Run, None] = {}  # In order. It always has the open runs.
 
     def add_traceback(self, host: str, serialized: bytes) -> None:
-        """Keeps a CallTraceback for the client's next graphs. Raises Damaged."""
-        with self._lock, self._noting_failure(None):
-            if self.accepts_runs:
-                self._source_code.add_traceback(host, serialized)
+        """Keeps a CallTraceback for the client's next graphs."""
+        self._add_source_code(self._source_code.add_traceback, host, serialized)
 
     def add_source_files(self, host: str, serialized: bytes) -> None:
-        """Keeps a DebuggedSourceFiles for the client's next graphs. Raises Damaged."""
-        with self._lock, self._noting_failure(None):
-            if self.accepts_runs:
-                self._source_code.add_source_files(host, serialized)
+        """Keeps a DebuggedSourceFiles for the client's next graphs."""
+        self._add_source_code(self._source_code.add_source_files, host, serialized)
 
     def begin_run(self, host: str, core: CoreMetadata, graphs: Sequence[Graph], states: States) -> Run | None:
         """Makes the directory of a run, given the graphs that came with it. Returns None if it is not to be stored."""
         run = None
         with self._lock:
             if not self.accepts_runs:
-                self._stored_until = min(self._stored_until, core.time)
+                self._refuse_run(core, graphs)
                 return None
             candidates = self._clients.candidates(host, core, graphs)
             name = f"run_{core.time:013}_{next(self._numbers):x}"
@@ -100,6 +99,11 @@ class DumpWriter:
                 self._changed[run] = None
             if run is None:
                 return None
+            if self._has_malformed_source_code:
+                self._has_malformed_source_code = False
+                run.directory.note_problem("malformed_source_code", "")
+            if core.executor_step_index > 0 and not candidates[0].graphs and not candidates[0].next_step_index:
+                run.directory.note_problem("graph_sent_earlier", "")
             if len(candidates) == 1:
                 self.decide_client(run)
             else:
@@ -181,6 +185,15 @@ class DumpWriter:
             self.accepts_runs = self.accepts_runs and not isinstance(error, DiskLimit)
         return cause
 
+    def problems_of_dump(self, is_final: bool) -> list[Problem]:
+        """Returns the problems that belong to no run, for the database.
+
+        Until its last batch a dump counts as incomplete. Were that set only when a run arrives, a kill, or a query that
+        holds the database, could leave one that passes for complete and is not.
+        """
+        problems = [] if is_final else [stream_problem(STILL_LISTENING)]
+        return [*problems, stream_problem("not_stored", self.failure)] if self.failure else problems
+
     def wait_for_open_runs(self, timeout: float) -> None:
         with self._lock:
             self._lock.wait_for(lambda: not any(run.is_open for run in self._changed), timeout)
@@ -203,6 +216,23 @@ class DumpWriter:
                 path = directory.path.relative_to(self.storage.root).as_posix()
                 changed.append(ChangedRun(path, directory.file_count, directory.size_bytes))
         return changed
+
+    def _add_source_code(self, add: Callable[[str, bytes], None], host: str, serialized: bytes) -> None:
+        with self._lock, self._noting_failure(None):
+            try:
+                if self.accepts_runs:
+                    add(host, serialized)
+            except Damaged:
+                self._has_malformed_source_code = True
+
+    def _refuse_run(self, core: CoreMetadata, graphs: Sequence[Graph]) -> None:
+        """Drops a run. If it is the first, and no failure explains that, the last stored run gets a problem for it."""
+        if self._recent and self._stored_until == math.inf and not self.failure:
+            self._recent[-1].directory.note_problem(JOB_WENT_ON, "")
+            self._changed[self._recent[-1]] = None
+        self._stored_until = min(self._stored_until, core.time)
+        for graph in graphs:
+            self.storage.delete(graph.path)
 
     def _link_graphs(self, run: Run, executor: Executor) -> None:
         """Puts an executor's graphs into a run's directory, with the list of the gated watches that are off.

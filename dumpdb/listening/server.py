@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from dumpdb.errors import InputError
-from dumpdb.formats.problems import Damaged
 from dumpdb.formats.tfdbg.listener_files import MAX_MESSAGE_BYTES
 from dumpdb.listening.activity import Activity
 from dumpdb.listening.dump_writer import DumpWriter
@@ -103,6 +102,7 @@ class Server:
         threading.Thread(target=linger, name="dumpdb-linger", daemon=False).start()
 
     def _send_events(self, events: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        pause = self.activity.idle_seconds()
         with self.activity.call():
             context.add_callback(self._watches.wake)  # A client may die while it waits at a breakpoint.
             stream = Stream(_host_of(context), self._writer, self._watches, self._handler_factory, context.is_active)
@@ -117,15 +117,14 @@ class Server:
                     is_whole = context.is_active()
             finally:
                 stream.end(is_whole)
+            if stream.repeats_a_run:  # Before a graph's first run, the pause may have been one between two jobs.
+                self.activity.note_pause(pause)
             if reply := stream.last_reply():
                 yield reply
 
     def _store(self, add: Callable[[str, bytes], None], request: bytes, context: Any) -> bytes:
         with self.activity.call():
-            try:
-                add(_host_of(context), request)
-            except Damaged as error:
-                context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"The message {error}.")
+            add(_host_of(context), request)
         return b""
 
 

@@ -24,6 +24,7 @@ class Stream:
         handler_factory: HandlerFactory | None,
         is_connected: Callable[[], bool],
     ) -> None:
+        self.repeats_a_run = False  # Whether its client has run the same graphs before.
         self._host = host
         self._writer = writer
         self._watches = watches
@@ -70,6 +71,7 @@ class Stream:
     def _on_core_metadata(self, core: CoreMetadata) -> bytes:
         if self._handler:
             self._handler.on_core_metadata(core.serialized)
+        self.repeats_a_run = core.executor_step_index > 0
         states = self._begin_run(core)
         self._breakpoints |= states.breakpoints
         return self._take_unsent_states() + states.reply

@@ -135,9 +135,8 @@ def grpc_stream(data):
         writer = DumpWriter(Storage(Path(scratch, "dump"), 50e6))
         stream = Stream("host", writer, Watches([re.compile("a")]), None, lambda: True)
         for piece in data.split(SEPARATOR):
-            for add in (writer.add_traceback, writer.add_source_files):
-                with suppress(Damaged):
-                    add("host", piece)
+            writer.add_traceback("host", piece)
+            writer.add_source_files("host", piece)
             parse("EventReply", stream.receive(piece) or b"")
         stream.end(is_whole=True)
         writer.storage.close()

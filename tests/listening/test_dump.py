@@ -197,8 +197,7 @@ def test_each_client_has_its_own_source_code(serve):
     for name in "ab":
         Stream(served.port).send(graph(name), core(), tensor(name)).close()
     Stream(served.port).send(graph("a", op="Sin"), core(), tensor("a")).close()  # It has sent no traceback.
-    with pytest.raises(grpc.RpcError, match="no valid CallTraceback"):
-        call(served.port, "SendTracebacks", b"\xff")
+    assert served.problems() == []
     db = support.ingest(served.root, strict=True)
     query = (
         "SELECT node_name, op_type, source_file, source_text FROM node_sources JOIN nodes USING (graph_id, node_name)"
@@ -207,6 +206,14 @@ def test_each_client_has_its_own_source_code(serve):
         ("a", "Exp", "/one.py", "a = tf.exp(x)"),
         ("b", "Exp", "/other.py", "b = tf.exp(x)"),
     ]
+
+
+def test_a_malformed_traceback_and_a_graph_from_before_are_noted(serve):
+    served = serve()
+    call(served.port, "SendTracebacks", b"\xff")
+    for step in (5, 6):
+        Stream(served.port).send(core(step), tensor("a")).close()
+    assert served.problems() == ["graph_sent_earlier", "malformed_source_code"]
 
 
 def test_a_cluster_sends_its_tensors_on_another_stream(serve):

@@ -11,6 +11,7 @@ import threading
 import pytest
 
 import dumpdb
+from dumpdb.listening import activity
 from tests import support
 from tests.listening.conftest import wait_for
 from tests.listening.fake_client import TIME, Stream, core, graph, tensor
@@ -33,9 +34,11 @@ def test_the_dump_can_be_queried_during_the_job_and_after(tmp_path):
     with dumpdb.listen(tmp_path / "dump", port=0, database=path) as listener:
         send_step(listener.port, 0)
         wait_for(lambda: listener.summary)  # Without being asked.
+        with pytest.warns(dumpdb.DumpdbWarning, match="The listener is still running"):
+            assert not dumpdb.open(path).why().passes_check
         stream = Stream(listener.port).send(core(1), tensor("loss", [2], TIME + 1001))
         wait_for(lambda: support.rows(listener.database, "SELECT count(*) FROM data") == [(2,)])
-        assert [row.kind for row in listener.database.problems()] == ["unfinished_run"]
+        assert sorted(row.kind for row in listener.database.problems()) == ["still_listening", "unfinished_run"]
         stream.close()
     assert listener.wait_closed(60)
     db = dumpdb.open(path)
@@ -77,6 +80,37 @@ def test_a_job_that_outlives_the_listener_is_answered_until_it_ends(tmp_path):
         thread.join()
     assert listener.wait_closed(60)
     assert len(list(listener.directory.glob("run_*"))) == listener.summary.runs == stored
+    assert [row.kind for row in listener.database.problems()] == ["job_went_on"]
+
+
+def test_a_job_counts_as_gone_only_after_its_longest_pause():
+    calls = activity.Activity()
+    assert calls.wait_until_quiet(timeout=0)
+    for pause in (0.001, 20, 0.001, 0.001):
+        with calls.call():
+            calls.note_pause(pause)
+    assert not calls.wait_until_quiet(timeout=2 * activity.MIN_QUIET_SECONDS)
+
+
+@pytest.mark.slow
+def test_a_filter_that_fails_is_an_error_and_the_job_goes_on(tmp_path):
+    (tmp_path / "filters.py").write_text("def failing(datum, tensor):\n    raise KeyError('in the filter')\n")
+    process, port = start_command(tmp_path, "--until", "filters:failing")
+    send_step(port, 0)
+    stream = Stream(port).send(core(1))
+    assert any("in the filter" in line for line in iter(process.stderr.readline, ""))
+    assert stream.close() == 0
+    send_step(port, 2)
+    _, messages = process.communicate(timeout=60)
+    assert process.returncode == 2 and "No tensor has passed" not in messages
+
+
+@pytest.mark.slow
+def test_a_forked_child_does_not_hold_up_the_end(tmp_path):
+    program = (
+        "import dumpdb, multiprocessing\nwith dumpdb.listen(port=0): pool = multiprocessing.Pool(1)\npool.terminate()"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=50)
 
 
 def test_until_prints_the_verdict(tmp_path):

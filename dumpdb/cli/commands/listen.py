@@ -1,26 +1,25 @@
 """`dumpdb listen`, which receives the tensors that TensorFlow's debugger sends to a `grpc://` URL."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from dumpdb import api
 from dumpdb.cli import options
-from dumpdb.cli.app import INTERRUPTED, cli, say
+from dumpdb.cli.app import INTERRUPTED, UNUSABLE, cli, say
 from dumpdb.cli.follow_output import Until, print_match
 from dumpdb.cli.ingest_progress import summary_line
 from dumpdb.cli.user_filters import resolve_filter
-from dumpdb.errors import unwarned
+from dumpdb.errors import DumpdbError, unwarned
 from dumpdb.listening.defaults import DIRECTORY, HOST, MAX_GB, PORT
 
 if TYPE_CHECKING:
     from dumpdb.indexing.summary import IngestSummary
     from dumpdb.listener import Listener
-
-
-class _Terminated(KeyboardInterrupt):
-    """Raised on SIGTERM."""
 
 
 @cli.command()
@@ -55,38 +54,50 @@ def listen(database: str, watch: tuple[str, ...], until: str | None, output_form
 
     def on_batch(summary: "IngestSummary") -> None:
         if summary.new_tensors:
-            say(summary_line(summary, database))
+            # A dump that grows always lacks its end. Its real problems are listed once it is whole.
+            say(summary_line(replace(summary, losses=0), database))
 
     search = Until(until, resolve_filter(until), settings["exclude_node_names"]) if until else None
     tensor_filter = search.filter if search else None
     listener = listen(database=database, watch=watch or None, until=tensor_filter, on_batch=on_batch, **settings)
-    previous_handler = signal.signal(signal.SIGTERM, _terminate)
-    try:
-        is_terminated = _receive(listener)
+    with _outlasting_the_job(listener):
+        with listener, suppress(KeyboardInterrupt):
+            say(f"Listening at {listener.url}, into {listener.directory}. Stop with Ctrl-C.")
+            listener.wait()
         _print_result(listener, search, output_format)
-        if not (is_terminated or listener.wait_closed(timeout=0)):
-            say("Waiting for the job to end. Ctrl-C stops now, which leaves a running job hanging until it fails.")
-            listener.wait_closed()
-    finally:
-        listener.abort()
-        signal.signal(signal.SIGTERM, previous_handler)
     if search and not listener.found:
         raise click.exceptions.Exit(INTERRUPTED)
 
 
-def _terminate(*_: object) -> None:
-    raise _Terminated
+@contextmanager
+def _outlasting_the_job(listener: "Listener") -> Iterator[None]:
+    """Waits after the block until the job has ended, also if the block fails. SIGTERM acts as Ctrl-C, without that."""
+    is_terminated = False
 
+    def terminate(*_: object) -> None:
+        nonlocal is_terminated
+        is_terminated = True
+        raise KeyboardInterrupt
 
-def _receive(listener: "Listener") -> bool:
-    """Waits for --until or for a signal, and closes the listener. Returns whether the signal was SIGTERM."""
-    with listener:
-        try:
-            say(f"Listening at {listener.url}, into {listener.directory}. Stop with Ctrl-C.")
-            listener.wait()
-        except KeyboardInterrupt as interrupt:
-            return isinstance(interrupt, _Terminated)
-    return False
+    def wait_for_job() -> None:
+        if not (is_terminated or listener.wait_closed(timeout=0)):
+            say("Waiting for the job to end. Ctrl-C stops now, which leaves a running job hanging until it fails.")
+            listener.wait_closed()
+
+    previous_handler = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+        wait_for_job()
+    except DumpdbError as error:
+        say(f"Error: {error}")  # Now, since the job may take hours.
+        wait_for_job()
+        raise click.exceptions.Exit(UNUSABLE) from None
+    except Exception:
+        wait_for_job()
+        raise
+    finally:
+        listener.abort()
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
 def _print_result(listener: "Listener", search: Until | None, output_format: str) -> None:
@@ -94,7 +105,7 @@ def _print_result(listener: "Listener", search: Until | None, output_format: str
     if not listener.summary:
         say("No run has been indexed.")
         return
-    db, found = listener.database, listener.found
+    db, found = listener.database, listener.wait()
     api.report_problems(db, [listener.summary])
     if search:
         print_match(db, [listener.summary.dump], search, found, output_format)

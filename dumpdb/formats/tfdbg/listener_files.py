@@ -29,7 +29,13 @@ class StreamProblem(NamedTuple):
     message: str
 
 
+# These two are in the SQL library's catalogue too, so that an answer's warning gives their messages.
+STILL_LISTENING, JOB_WENT_ON = "still_listening", "job_went_on"
 STREAM_PROBLEMS = {
+    STILL_LISTENING: StreamProblem(
+        "loss",
+        "The listener is still running, so the latest runs may be missing. If it was killed, ingest the dump again.",
+    ),
     "unfinished_run": StreamProblem(
         "loss", "The run is still going on, or the listener was killed during it, so tensors may be missing."
     ),
@@ -42,6 +48,13 @@ STREAM_PROBLEMS = {
     "malformed_event": StreamProblem("loss", "The client sent an event that {}. It was skipped."),
     "over_limit": StreamProblem("loss", "The listener dropped {}. Watch fewer or smaller tensors."),
     "not_stored": StreamProblem("loss", "The listener could not store all that arrived: {}."),
+    JOB_WENT_ON: StreamProblem("loss", "The job went on after the listener had ended, and its later runs are missing."),
+    "malformed_source_code": StreamProblem(
+        "note", "A traceback or a source file was no valid message, so some source lines may be missing."
+    ),
+    "graph_sent_earlier": StreamProblem(
+        "note", "The job sent its graphs to an earlier listener, and sends them only once. Make a new session."
+    ),
     "ambiguous_client": StreamProblem(
         "note",
         "Several clients on one host run the same step at the same time, so their runs may be taken for each other's. "
@@ -106,7 +119,8 @@ def read_listener_files(source: Source, paths: Sequence[str], problems: list[Pro
             elif name == file_names.DISABLED_WATCHES_FILE:
                 found.disabled_watches = frozenset(content.decode(errors="replace").splitlines())
             else:
-                problems.append(_stream_problem(name.removeprefix(file_names.PROBLEM_FILE_PREFIX), content))
+                detail = content[:_MAX_DETAIL_LENGTH].decode(errors="replace")
+                problems.append(stream_problem(name.removeprefix(file_names.PROBLEM_FILE_PREFIX), detail))
         except (Damaged, OSError) as error:
             problems.append(lost(path, error))
     return found
@@ -119,6 +133,7 @@ def _read(source: Source, path: str) -> bytes:
         return file.read(size)
 
 
-def _stream_problem(kind: str, detail: bytes) -> Problem:
+def stream_problem(kind: str, detail: str = "") -> Problem:
+    """Returns the row of `problems` for one of STREAM_PROBLEMS. A kind that a later release has added is a loss."""
     severity, message = STREAM_PROBLEMS.get(kind, STREAM_PROBLEMS["not_stored"])
-    return Problem("", severity, kind, message.format(detail[:_MAX_DETAIL_LENGTH].decode(errors="replace") or kind))
+    return Problem("", severity, kind, message.format(detail or kind))

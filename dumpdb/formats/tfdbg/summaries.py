@@ -12,6 +12,7 @@ from dumpdb.formats.statistics import Statistics
 from dumpdb.formats.stored_tensor import StoredTensor, checked_shape, checksum
 
 NAN_COUNT, NUMERIC_SUMMARY = "DebugNanCount", "DebugNumericSummary"
+DEFAULT_DEBUG_OP = "DebugIdentity"  # It dumps the tensor itself.
 SUMMARY_OPS = (NAN_COUNT, NUMERIC_SUMMARY)
 
 _COMMON = 12  # Elements that every release writes. From 1.3 the dtype, the rank and the dimensions follow.

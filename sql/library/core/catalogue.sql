@@ -79,7 +79,7 @@ CREATE OR REPLACE TABLE _core_problem_kinds (
     kind VARCHAR NOT NULL,  -- A value of problems.kind.
     effect VARCHAR NOT NULL  -- start_missing, end_missing or all_missing if the dump lacks that much of its data;
         -- training_hidden if the dump is whole but does not show the training; data_exhausted if a run stopped because
-        -- its dataset had ended.
+        -- its dataset had ended; growing if the job had not ended when a listener stored its last run.
 );
 
 -- Internal: what the names of a framework's nodes, ops and devices reveal.

@@ -153,6 +153,8 @@ INSERT INTO debug_ops VALUES
 INSERT INTO _core_problem_kinds VALUES
     ('tensorflow', 'circular_buffer', 'start_missing'),
     ('tensorflow', 'buffer_not_written', 'all_missing'),
+    ('tensorflow', 'still_listening', 'growing'),
+    ('tensorflow', 'job_went_on', 'growing'),
     ('tensorflow', 'end_of_data', 'data_exhausted');
 
 INSERT INTO _core_problem_kinds
