@@ -21,7 +21,7 @@ from benchmarks.processes import PROJECT, require
 
 PROGRAM = PROJECT / "benchmarks" / "stream_with_tensorflow.py"
 # The runs of one turn. A turn is long enough for dumpdb to index during it.
-RUNS = {"small tensors": 100, "gated watches": 100, "few tensors": 1500, "100 MB tensor": 12}
+RUNS = {"small tensors": 30, "gated watches": 30, "few tensors": 300, "100 MB tensor": 6}
 TURNS_PER_REPEAT = 2
 Row = dict[str, str]
 

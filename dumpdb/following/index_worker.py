@@ -6,6 +6,7 @@ ends, as it does if the listener is killed.
 
 import os
 import pickle
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,6 +22,8 @@ from dumpdb.indexing.part_search import discover
 from dumpdb.indexing.summary import IngestSummary
 from dumpdb.sources import open_source
 from dumpdb.store.file import FileStore
+
+_NICENESS = 8  # It gives way to the listener and the job, but holds the database, so it must not starve.
 
 
 class IndexRequest(NamedTuple):
@@ -45,6 +48,9 @@ def index(request: IndexRequest, pool: Workers) -> IngestSummary:
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # After Ctrl-C it still has the last runs to index.
+    if hasattr(os, "nice"):
+        os.nice(_NICENESS)
     with workers(1, None) as pool, suppress(EOFError, BrokenPipeError):
         while fields := pickle.load(sys.stdin.buffer):
             request = IndexRequest(*fields)

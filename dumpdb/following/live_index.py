@@ -23,9 +23,9 @@ _RETRY_SECONDS = 5
 _EXIT_SECONDS = 60
 _BUSY_SECONDS = 1  # A job counts as busy for this long after a run.
 _OPEN_RUN_SECONDS = 2  # A run that takes longer is indexed while it goes on.
-# While a job is busy, each batch is followed by a pause this many times as long. That leaves the cores to the job, and
-# the database to queries.
-_PAUSE_FACTOR = 3
+# While a job is busy, a batch that leaves no backlog is followed by a pause this many times as long. That leaves the
+# cores to the job, and the database to queries.
+_PAUSE_FACTOR = 9
 
 
 class LiveIndex:
@@ -58,7 +58,6 @@ class LiveIndex:
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is not meant for it.
         )
 
     def start(self) -> None:
@@ -89,7 +88,7 @@ class LiveIndex:
         while not self._is_closed.wait(_POLL_SECONDS):
             began = time.monotonic()
             is_sending = self._activity.idle_seconds() < _BUSY_SECONDS
-            if is_sending and began < due_while_sending:
+            if is_sending and began < due_while_sending and not self._pending:
                 continue
             try:
                 with self._lock:

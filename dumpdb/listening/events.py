@@ -15,6 +15,7 @@ _GRAPH_PREFIX = re.compile(rb"([0-9]{1,20}),([^|]{0,1000}),([0-9]{1,18})\|([0-9]
 _WATCH_KEY = re.compile(r"(.{1,10000}):([0-9]{1,9}):([^:]{1,100})", re.DOTALL)
 _MAX_PLUGIN_DATA_BYTES = 2000
 _MAX_TIME = 10**18  # A file's name has room for 18 digits.
+_TIME_TAG, _SUMMARY_TAG = b"\x09", b"\x2a"  # The time takes the 8 bytes between them.
 _parse_event = message_class("Event").FromString
 
 
@@ -71,6 +72,11 @@ class Malformed(Damaged):
     def __init__(self, message: str, awaits_reply: bool = False) -> None:
         super().__init__(message, "malformed_event")
         self.awaits_reply = awaits_reply
+
+
+def looks_like_tensor(serialized: bytes) -> bool:
+    """Returns whether an event begins as TensorFlow's tensors do, with a time and a summary, without parsing it."""
+    return serialized[:1] == _TIME_TAG and serialized[9:10] == _SUMMARY_TAG
 
 
 def parse_event(serialized: bytes) -> CoreMetadata | GraphChunk | TensorChunk:

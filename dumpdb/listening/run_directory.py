@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -31,7 +32,7 @@ class RunDirectory:
         self.size_bytes = 0
         self._problem_kinds: set[str] = set()
         self._has_unwritten_problem = False
-        self._made_directories: set[str] = set()
+        self._made_directories = {""}
         path.mkdir(parents=True)
         self.note_problem(_UNFINISHED, "")
 
@@ -56,9 +57,7 @@ class RunDirectory:
         """Writes a tensor's file. `joined` is the working file with the whole event, if that came in several chunks."""
         directory, stem = _tensor_stem(chunk.device, chunk.watch)
         if directory not in self._made_directories:
-            self._storage.reserve(directory.count("/") * 4096)
-            os.makedirs(f"{self.path}/{directory}", exist_ok=True)
-            self._made_directories.add(directory)
+            self._make_directory(directory)
         self.file_count += 1
         self.size_bytes += len(chunk.serialized) * chunk.chunk_count
         path = first_choice = f"{self.path}/{directory}/{stem}_{chunk.time}"
@@ -84,6 +83,15 @@ class RunDirectory:
         """Marks the run as finished, unless that mark is all that tells of a problem."""
         if not self._has_unwritten_problem:
             self._problem_file(_UNFINISHED).unlink(missing_ok=True)
+
+    def _make_directory(self, directory: str) -> None:
+        """Makes a directory and its parents. Unlike `os.makedirs`, it does not ask the disk for those that it knows."""
+        if (parent := directory.rpartition("/")[0]) not in self._made_directories:
+            self._make_directory(parent)
+        self._storage.reserve(1)
+        with suppress(FileExistsError):
+            os.mkdir(f"{self.path}/{directory}")
+        self._made_directories.add(directory)
 
     def _create(self, path: str, content: bytes | Path) -> bool:
         """Makes a file from bytes or from a working file. Returns False if there is one of that name."""

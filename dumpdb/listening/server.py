@@ -1,21 +1,21 @@
 """The gRPC service `tensorflow.EventListener`. This is the only module that imports grpcio."""
 
 import ipaddress
-import queue
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from dumpdb.errors import InputError
 from dumpdb.formats.tfdbg.listener_files import MAX_MESSAGE_BYTES
 from dumpdb.listening.activity import Activity
+from dumpdb.listening.batching import FLUSH_SECONDS, BatchedStream
 from dumpdb.listening.dump_writer import DumpWriter
 from dumpdb.listening.handlers import HandlerFactory
 from dumpdb.listening.stream import Stream
+from dumpdb.listening.threads import DaemonThreads
 from dumpdb.listening.watches import Watches
 
 try:
@@ -23,7 +23,6 @@ try:
 except ImportError as error:
     raise InputError("Listening needs the package grpcio. Install it with: pip install 'dumpdb[grpc]'") from error
 
-T = TypeVar("T")
 UnaryMethod = Callable[[bytes, Any], bytes]  # Takes the request and gRPC's context, and returns the reply.
 MAX_STREAMS = 64  # More clients wait for their turn, since a refusal would fail their runs.
 _GRACE_SECONDS = 10
@@ -42,7 +41,8 @@ class Server:
         self._writer = writer
         self._watches = watches
         self._handler_factory = handler_factory
-        self._threads = _DaemonThreads()
+        self._open_streams: set[BatchedStream] = set()
+        self._threads = DaemonThreads()
         # By default gRPC lets two servers share a port, and each would get some of the runs.
         options = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES), ("grpc.so_reuseport", 0)]
         self._server = grpc.server(self._threads, options=options)
@@ -76,6 +76,7 @@ class Server:
             cause = getattr(error, "strerror", None) or error
             raise InputError(f"Cannot listen on {address}: {cause}. Choose another --port or --host.") from None
         self._threads.start(MAX_STREAMS)
+        threading.Thread(target=self._flush_streams, name="dumpdb-flush", daemon=True).start()
         self._server.start()
 
     def stop(self, grace: float | None) -> None:
@@ -106,52 +107,34 @@ class Server:
         with self.activity.call():
             context.add_callback(self._watches.wake)  # A client may die while it waits at a breakpoint.
             stream = Stream(_host_of(context), self._writer, self._watches, self._handler_factory, context.is_active)
+            self._open_streams.add(batched := BatchedStream(stream))
             is_whole = False
             try:
                 with suppress(grpc.RpcError):
                     for event in events:
-                        if (reply := stream.receive(event)) is not None:
+                        if (reply := batched.receive(event)) is not None:
                             yield reply
                     # A lost connection may first look like the stream's end. A second read raises for it.
                     next(events, None)
                     is_whole = context.is_active()
             finally:
+                self._open_streams.discard(batched)
+                batched.flush()
                 stream.end(is_whole)
             if stream.repeats_a_run:  # Before a graph's first run, the pause may have been one between two jobs.
                 self.activity.note_pause(pause)
             if reply := stream.last_reply():
                 yield reply
 
+    def _flush_streams(self) -> None:
+        while not self.stopped.wait(FLUSH_SECONDS):
+            for stream in self._open_streams.copy():
+                stream.flush()
+
     def _store(self, add: Callable[[str, bytes], None], request: bytes, context: Any) -> bytes:
         with self.activity.call():
             add(_host_of(context), request)
         return b""
-
-
-class _DaemonThreads(Executor):
-    """The threads that serve the calls. A ThreadPoolExecutor would refuse calls once the main thread has ended."""
-
-    def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-
-    def start(self, count: int) -> None:
-        for _ in range(count):
-            threading.Thread(target=self._work, name="dumpdb-listener", daemon=True).start()
-
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future: Future[T] = Future()
-        self._tasks.put((future, partial(fn, *args, **kwargs)))
-        return future
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._tasks.put(None)
-
-    def _work(self) -> None:
-        while task := self._tasks.get():
-            future, call = task
-            future.set_result(call())  # gRPC's tasks catch their own errors.
-            del task, future, call
-        self._tasks.put(None)  # Ends the next thread.
 
 
 def address_of(host: str, port: int) -> str:

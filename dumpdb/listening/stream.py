@@ -38,6 +38,11 @@ class Stream:
         self._unsent_states: dict[DebugWatch, State] = {}
         self._breakpoints: set[DebugWatch] = set()  # The watches at which the client has been told to wait.
 
+    @property
+    def answers_tensors(self) -> bool:
+        """Whether a tensor may need more than storing: a reply at a breakpoint, or a call of the handler."""
+        return bool(self._breakpoints or self._handler)
+
     def receive(self, serialized: bytes) -> bytes | None:
         """Handles an event, and returns the reply if the client waits for one. At a breakpoint, this blocks."""
         try:
