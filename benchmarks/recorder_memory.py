@@ -1,6 +1,7 @@
 """Measures what the recorder adds to the memory of large jobs, and to the host syncs and the memory of a device."""
 
 import json
+import math
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -52,11 +53,14 @@ def peak_of(directory: str, *command: object) -> tuple[int, str]:
 def _memory_of(process: psutil.Process) -> int:
     """Returns the memory of a process and its descendants, or 0 if one began or ended meanwhile.
 
-    A sum during which a fork begins or ends would count the shared pages twice.
+    A sum during which a fork begins or ends would count the shared pages twice. So would one with a child of vfork,
+    which reports its parent's memory as its own until it starts its program.
     """
     family = [process, *process.children(recursive=True)]
-    total = sum(member.memory_full_info().pss for member in family)
-    return total if family[1:] == process.children(recursive=True) else 0
+    sizes = [member.memory_full_info() for member in family]
+    has_vfork = any(math.isclose(size.uss, sizes[0].uss, rel_tol=0.02) for size in sizes[1:])
+    is_steady = family[1:] == process.children(recursive=True)
+    return sum(size.pss for size in sizes) if is_steady and not has_vfork else 0
 
 
 def device_costs(torch_python: str) -> list[dict[str, str]]:

@@ -5,7 +5,6 @@ ends only when its indexing has ended, so that none of its work falls into the o
 """
 
 import json
-import signal
 import socket
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from benchmarks.processes import PROJECT, require
 
 PROGRAM = PROJECT / "benchmarks" / "stream_with_tensorflow.py"
 # The runs of one turn. A turn is long enough for dumpdb to index during it.
-RUNS = {"small tensors": 30, "gated watches": 30, "few tensors": 300, "100 MB tensor": 6}
+RUNS = {"small tensors": 50, "gated watches": 50, "few tensors": 400, "100 MB tensor": 3}
 TURNS_PER_REPEAT = 2
 Row = dict[str, str]
 
@@ -64,7 +63,7 @@ def _cost(python: str, workload: str, turns: int) -> Row:
             for side in sorted(servers, reverse=bool(number % 2)):
                 seconds[side] += turn(side, RUNS[workload])
             peaks.append({side: _peak_megabytes(server) for side, server in servers.items()})
-        servers["ours"].send_signal(signal.SIGINT)
+        servers["ours"].terminate()
         servers["ours"].wait()
         runs = turns * RUNS[workload]
         ((tensors,),) = dumpdb.open(database).sql("SELECT count(*) FROM data").fetchall()
@@ -96,7 +95,7 @@ def _wait_until_idle(server: subprocess.Popen) -> None:
     before = -1.0
     while (now := cpu_seconds()) - before > 0.05:
         before = now
-        time.sleep(1.5)
+        time.sleep(1.3)
 
 
 def _peak_megabytes(server: subprocess.Popen) -> int:

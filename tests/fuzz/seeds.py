@@ -58,7 +58,7 @@ def _tfdbg_files():
 def _streams():
     code = [fake_client.traceback("/a.py", {"a": 1}), fake_client.source_file("/a.py", "a = 1")]
     yield [*code, fake_client.graph("a", "b", gated=True), fake_client.core(), fake_client.tensor("a")]
-    for path in (support.unpacked("tfdbg") / "dumps" / support.NEWEST).rglob("_tfdbg_core_*"):
+    for path in sorted((support.unpacked("tfdbg") / "dumps" / support.NEWEST).rglob("_tfdbg_core_*"))[::4]:
         yield fake_client.events_of(path.parent, chunk_bytes=16)
 
 

@@ -25,7 +25,9 @@ def send_step(port, step, value=1.0, states=None):
 def start_command(directory, *arguments):
     """Starts `dumpdb listen`, and returns the process and its port."""
     command = [sys.executable, "-m", "dumpdb", "listen", "--port", "0", *arguments]
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background, it would inherit SIG_IGN.
     process = subprocess.Popen(command, cwd=directory, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, previous)
     return process, int(re.search(r"Listening at grpc://127\.0\.0\.1:(\d+), into ", process.stderr.readline())[1])
 
 
