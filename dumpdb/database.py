@@ -5,7 +5,7 @@ Modules that need NumPy, Arrow or matplotlib are imported inside the methods, so
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -60,7 +60,9 @@ class Database:
         ingested: What `dumpdb.ingest` stored, as one summary per root. Empty after `dumpdb.open`.
     """
 
-    def __init__(self, store: Store, ingested: Sequence["IngestSummary"] = ()) -> None:
+    def __init__(self, store: Store, ingested: Sequence["IngestSummary"] = (), refreshes: bool = False) -> None:
+        """With `refreshes`, the first question begins with `refresh`."""
+        self._is_refresh_due = refreshes
         self._store = store
         self._filters: dict[str, Predicate] = {}
         self.ingested = list(ingested)
@@ -548,7 +550,7 @@ class Database:
 
         The commands `health`, `trend`, `report`, `why` and `export` do this by themselves.
         """
-        with self._session() as session:
+        with session_of(self._store) as session:
             unfinished = session.rows(_UNFINISHED_RECORDINGS)
         for row in unfinished:
             if os.path.isdir(row.root):
@@ -577,8 +579,17 @@ class Database:
             found.shown_columns = data_columns(found, *last_columns)
             return found
 
-    def _session(self) -> AbstractContextManager[Session]:
-        return session_of(self._store)
+    @contextmanager
+    def _session(self) -> Iterator[Session]:
+        """Yields a session. A refresh that is due shares it if it has nothing to do, since opening a file is slow."""
+        is_refresh_due, self._is_refresh_due = self._is_refresh_due, False
+        with session_of(self._store) as session:
+            if not (is_refresh_due and session.rows(_UNFINISHED_RECORDINGS)):
+                yield session
+                return
+        self.refresh()
+        with session_of(self._store) as session:
+            yield session
 
     @contextmanager
     def _session_with_statistics(self, scope: Scope) -> Iterator[Session]:

@@ -35,9 +35,7 @@ def open_or_ingest(
     recordings of running jobs up to date.
     """
     if root is None:
-        db = Database(FileStore(database))
-        db.refresh()
-        return db, dump
+        return Database(FileStore(database), refreshes=True), dump
     if dump is not None:
         raise click.UsageError("--from already chooses the dump. Leave out --dump, or --from.")
     before_ingest()

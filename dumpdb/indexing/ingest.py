@@ -26,7 +26,7 @@ from dumpdb.indexing.scheduler import Job, Scheduler
 from dumpdb.indexing.summary import FileCounter, IngestSummary, OnProgress
 from dumpdb.sources import open_source, shown
 from dumpdb.sources.base import FileStamp, join, reason
-from dumpdb.store import memory
+from dumpdb.store import empty, memory
 from dumpdb.store.file import Store, first_line
 from dumpdb.store.writer import Writer
 
@@ -77,6 +77,8 @@ def index(store: Store, roots: Sequence[str], options: Options) -> list[IngestSu
         found = [discover(open_source(root), pool.executor) for root in roots]
         for root, discovery in zip(roots, found, strict=True):
             discovery.require_dump(shown(root))
+        if store.path and not os.path.exists(store.path) and all(discovery.is_tiny() for discovery in found):
+            store.block_bytes = empty.SMALL_BLOCK_BYTES
         with writing(store) as connection:
             return [
                 index_dump(connection, root, discovery, pool, options, graph)

@@ -10,8 +10,10 @@ from dumpdb.formats.interface import DirectoryClaim, DumpPart
 from dumpdb.formats.problems import Problem, stray, unlisted
 from dumpdb.sources.base import Listing, Source
 from dumpdb.sources.links import LinkGuard
+from dumpdb.sources.local import LocalSource
 
 MOST_STRAYS_LISTED = 1000
+_TINY_FILES, _TINY_BYTES = 500, 1 << 20
 
 
 @dataclass
@@ -23,6 +25,15 @@ class Discovery:
     parts: list[DumpPart]
     problems: list[Problem]
     is_empty: bool  # Whether no directory that was searched has a file.
+
+    def is_tiny(self) -> bool:
+        """Returns whether the root is a local directory of a few small files."""
+        if not isinstance(self.source, LocalSource):  # Elsewhere, finding out would take too long.
+            return False
+        listing = self.source.walk([""], _TINY_FILES)
+        if listing.directories or listing.links or len(listing.files) > _TINY_FILES:
+            return False
+        return sum(stamp.size for stamp in self.source.stamps(listing.files) if stamp) <= _TINY_BYTES
 
     def require_dump(self, shown: str) -> None:
         """Raises InputError if no part was found. `shown` is what the message calls the root."""

@@ -18,7 +18,7 @@ _PREFIX = ".dumpdb-draft-"
 _SECONDS_TO_LOCK = 60  # The longest that a process is expected to take between making a folder and locking it.
 
 
-def write(path: str, scratch: ExitStack) -> str:
+def write(path: str, scratch: ExitStack, block_bytes: int = empty.BLOCK_BYTES) -> str:
     """Writes an empty database in a temporary folder beside `path`, and returns the path of this draft.
 
     The folder is deleted when `scratch` closes.
@@ -26,7 +26,7 @@ def write(path: str, scratch: ExitStack) -> str:
     directory = scratch.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX, dir=os.path.dirname(path)))
     _lock(directory, scratch, wait=True)
     draft = os.path.join(directory, "draft.duckdb")
-    empty.write(draft)
+    empty.write(draft, block_bytes)
     return draft
 
 

@@ -37,6 +37,7 @@ class Store(ABC):
     """A database that connections can be opened to."""
 
     path: str | None  # None for a database in memory.
+    block_bytes = empty.BLOCK_BYTES  # The size of a file's blocks, should it have to be created.
 
     @abstractmethod
     def connect(self, write: bool = False) -> duckdb.DuckDBPyConnection:
@@ -145,7 +146,7 @@ class FileStore(Store):
         """Creates the file. Returns False if another process has created it first."""
         try:
             with ExitStack() as scratch:
-                return drafts.publish(drafts.write(self.path, scratch), self.path)
+                return drafts.publish(drafts.write(self.path, scratch, self.block_bytes), self.path)
         except (OSError, duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
             cause = error.strerror if isinstance(error, OSError) else first_line(error)
             raise StoreError(f"{self._shown} cannot be created: {cause}. Name another file with --db.") from error

@@ -107,7 +107,9 @@ def _comments(connection: duckdb.DuckDBPyConnection, sql: str) -> Iterator[str]:
     first_comments: dict[str, str] = {}
     by_table: dict[str, dict[str, str]] = {}
     for kind, name, comment, body in definitions(sql):
-        yield f"COMMENT ON {kind} {name} IS {literal(comment)};"
+        # Every connection reads all comments, and every ingest writes them. So only users' objects have theirs in full.
+        is_internal_macro = kind.startswith("MACRO") and comment.startswith("Internal:")
+        yield f"COMMENT ON {kind} {name} IS {literal('Internal: see sql/library/.' if is_internal_macro else comment)};"
         if kind in ("TABLE", "VIEW"):
             by_table[name] = {column: re.sub(r"\n +--", "", lines) for column, lines in _COLUMN_COMMENT.findall(body)}
             first_comments = by_table[name] | first_comments

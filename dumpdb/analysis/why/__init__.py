@@ -124,7 +124,8 @@ def _may_be_harmed(session: Session, question: _Question, bad_tensors: Sequence[
 def _incidents(session: Session, question: _Question) -> Sequence[Row]:
     """Returns the incidents that a question is about."""
     query = f"FROM incidents WHERE {Scope.CONDITION} ORDER BY dump, incident"
-    incidents = session.rows(query, **question.scope.parameters)
+    has_any = session.value("SELECT count(*) FROM stored_incidents")  # Planning the view takes far longer.
+    incidents = session.rows(query, **question.scope.parameters) if has_any else []
     if question.incident is None:
         return incidents
     wanted = [row for row in incidents if row.incident == question.incident]

@@ -37,7 +37,9 @@ def replay(
     """
     from dumpdb import replaying
 
-    _, dump = open_or_ingest(root=root, database=database, dump=dump)
+    db, dump = open_or_ingest(root=root, database=database, dump=dump)
+    if root is None:
+        db.refresh()
     found = replaying.replay(
         database,
         program,
