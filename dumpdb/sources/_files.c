@@ -12,6 +12,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
 #endif
@@ -43,27 +46,54 @@ static void add_path(Paths *paths, const char *directory, const char *name) {
     append(paths, name, strlen(name) + 1);
 }
 
-/* Returns the number of files added, or -1, with nothing added, if Python must scan this directory. */
-static Py_ssize_t scan(int root, const char *directory, Paths *files, Paths *pending) {
-    int descriptor = openat(root, *directory ? directory : ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    DIR *stream = descriptor < 0 ? NULL : fdopendir(descriptor);
-    if (!stream) {
-        if (descriptor >= 0) close(descriptor);
-        return -1;
-    }
-    size_t files_before = files->length, pending_before = pending->length;
+/* Adds one entry of a directory to its list. Returns how many files that is, or -1 if it is neither file nor directory. */
+static int add_entry(const char *directory, const char *name, unsigned char type, Paths *files, Paths *pending) {
+    if (type != DT_REG && type != DT_DIR) return -1;
+    if (type == DT_REG) add_path(files, directory, name);
+    else if (strcmp(name, ".") && strcmp(name, "..")) add_path(pending, directory, name);
+    return type == DT_REG;
+}
+
+/* Adds the entries of an open directory, and closes it. Returns the number of files, or -1. */
+#ifdef __linux__
+/* A dump has a directory for every two files, and readdir would add three system calls and a malloc to each. */
+static Py_ssize_t add_entries(int descriptor, const char *directory, Paths *files, Paths *pending) {
+    struct entry { uint64_t inode, offset; unsigned short length; unsigned char type; char name[]; } *entry;
+    _Alignas(struct entry) char buffer[32768];
     Py_ssize_t count = 0;
-    struct dirent *entry;
-    while (errno = 0, (entry = readdir(stream)) && (entry->d_type == DT_REG || entry->d_type == DT_DIR)) {
-        if (entry->d_type == DT_REG) {
-            add_path(files, directory, entry->d_name);
-            count++;
-        } else if (strcmp(entry->d_name, ".") && strcmp(entry->d_name, "..")) {
-            add_path(pending, directory, entry->d_name);
+    long filled;
+    while (count >= 0 && (filled = syscall(SYS_getdents64, descriptor, buffer, sizeof buffer)) != 0) {
+        if (filled < 0) count = -1;
+        for (long at = 0; count >= 0 && at < filled; at += entry->length) {
+            entry = (struct entry *)(buffer + at);
+            int added = add_entry(directory, entry->name, entry->type, files, pending);
+            count = added < 0 ? -1 : count + added;
         }
     }
-    if (entry || errno) files->length = files_before, pending->length = pending_before, count = -1;
+    close(descriptor);
+    return count;
+}
+#else
+static Py_ssize_t add_entries(int descriptor, const char *directory, Paths *files, Paths *pending) {
+    DIR *stream = fdopendir(descriptor);
+    if (!stream) return close(descriptor), -1;
+    Py_ssize_t count = 0;
+    for (struct dirent *entry; count >= 0 && (errno = 0, entry = readdir(stream));) {
+        int added = add_entry(directory, entry->d_name, entry->d_type, files, pending);
+        count = added < 0 ? -1 : count + added;
+    }
+    if (errno) count = -1;
     closedir(stream);
+    return count;
+}
+#endif
+
+/* Returns the number of files added, or -1, with nothing added, if Python must scan this directory. */
+static Py_ssize_t scan(int root, const char *directory, Paths *files, Paths *pending) {
+    size_t files_before = files->length, pending_before = pending->length;
+    int descriptor = openat(root, *directory ? directory : ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    Py_ssize_t count = descriptor < 0 ? -1 : add_entries(descriptor, directory, files, pending);
+    if (count < 0) files->length = files_before, pending->length = pending_before;
     return count;
 }
 
