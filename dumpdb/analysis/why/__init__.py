@@ -102,7 +102,9 @@ def _gather_evidence(session: Session, question: _Question) -> _Evidence:
     origins: Sequence[Row] = []
     has_replayed_error = any(row.trigger in ("error", "guard") and row.run is not None for row in incidents)
     if has_replayed_error or _may_be_harmed(session, question, bad_tensors):
-        origins = _query_runs(session, "_why_verdicts('asked') ORDER BY rank", question)
+        has_recordings = session.value("SELECT EXISTS (FROM _core_recordings())")
+        source = f"_why_verdicts('asked', has_recordings := {has_recordings}) ORDER BY rank"
+        origins = _query_runs(session, source, question)
     without_origin: Sequence[Row] = []
     if incidents:
         without_origin = session.rows(f"FROM _why_incidents_without_origin({question.arguments})")

@@ -25,8 +25,9 @@
 -- Internal: runs the stages of why.
 --   asked_table: rows of _why_runs_to_explain
 --   wanted_stage: the CTE to return. An earlier one costs only the stages that it needs, and lets a test look at it.
+--   has_recordings: false leaves out the stages that only a recording gives rows to, since each takes time to plan
 -- Returns the rows of that stage: by default those of _why_rows, one per origin in each dump that is harmed.
-CREATE OR REPLACE MACRO _why_verdicts(asked_table, wanted_stage := 'why_rows') AS TABLE
+CREATE OR REPLACE MACRO _why_verdicts(asked_table, wanted_stage := 'why_rows', has_recordings := true) AS TABLE
 WITH
 -- 1. The runs and their graphs.
 why_candidates AS MATERIALIZED (FROM _why_candidate_runs(asked_table)),
@@ -80,7 +81,8 @@ why_upstream AS MATERIALIZED (FROM _why_upstream_bad_tensors('why_numbered_start
 -- 4. The origins.
 why_all_origins AS (FROM _why_origins('why_upstream', 'why_tensors', 'why_trace_edges', 'why_unexplained')),
 why_listed AS MATERIALIZED (FROM _why_listed_origins('why_all_origins', 'why_accesses')),
-why_origins AS MATERIALIZED (FROM _why_origins_and_errors('why_listed', 'why_runs', 'why_ops')),
+why_with_errors AS (FROM _why_origins_and_errors('why_listed', 'why_runs', 'why_ops')),
+why_origins AS MATERIALIZED (FROM query_table(if(has_recordings, 'why_with_errors', 'why_listed'))),
 why_paths AS (
     FROM _why_paths_to_harm('why_listed', 'why_numbered_starts', 'why_trace_edges', 'why_upstream', 'why_tensors')
 ),
@@ -97,14 +99,20 @@ why_sizes AS (
 ),
 why_growth AS MATERIALIZED (FROM _why_growth_before_failure('why_sizes')),
 why_training AS (FROM _why_training_facts('why_faults', 'why_runs', 'why_growth')),
-why_root_causes AS (FROM _why_root_causes('why_faults', 'why_growth', 'why_training')),
+why_no_training AS (FROM _why_no_training_facts()),
+why_root_causes AS (
+    FROM _why_root_causes('why_faults', 'why_growth', if(has_recordings, 'why_training', 'why_no_training'))
+),
 
 -- 6. The answer.
 why_causes AS (FROM _why_causes('why_root_causes')),
 why_caveats AS (FROM _why_caveats('why_causes', 'why_paths', 'why_tensors', 'why_problems')),
 why_blamed AS MATERIALIZED (FROM _why_blamed_ops('why_caveats')),
 why_spoiled AS (FROM _why_spoiled_weights('why_blamed', 'why_runs')),
-why_rows AS (FROM _why_rows('why_blamed', 'why_runs', 'why_names', 'why_spoiled'))
+why_none_spoiled AS (SELECT NULL::BIGINT AS id, NULL::VARCHAR AS spoiled_weight WHERE false),
+why_rows AS (
+    FROM _why_rows('why_blamed', 'why_runs', 'why_names', if(has_recordings, 'why_spoiled', 'why_none_spoiled'))
+)
 FROM query_table(wanted_stage);
 
 -- Where a NaN or an infinity came from: the rows of dumpdb why, one per origin, the verdict first.
