@@ -44,7 +44,7 @@ def test_the_id_does_not_depend_on_which_order_came_first(dumps):
     partitions = partitions_of(dumps / "two_devices")
     assert len(partitions) > 1
     found = [
-        graphs._combine([graphs.parse_partition(shuffled(graph, seed), "") for graph in order])
+        graphs._combine([graphs.parse_partition(shuffled(graph, seed), "") for graph in order], frozenset())
         for seed, order in enumerate([partitions, partitions[::-1]])
     ]
     assert found[0] == found[1]
