@@ -126,7 +126,7 @@ class Clients:
             for found in alike
             if found.next_step_index == core.executor_step_index and _may_be_next(found.client, core)
         ]
-        if not in_step:  # Several threads share a session, or a run has failed before its start was sent.
+        if not in_step:  # A run has failed before its start was sent, or has gone to another listener.
             return [min(reversed(alike), key=lambda found: abs(found.next_step_index - core.executor_step_index))]
         active = active_among(in_step)
         return sorted(in_step, key=lambda found: (found not in active, found.is_guessed, found.client.ended_at))

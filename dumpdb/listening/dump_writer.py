@@ -166,6 +166,7 @@ class DumpWriter:
             return executor
 
     def end_run(self, run: Run) -> None:
+        """Marks a run as finished, once its stream has ended."""
         with self._lock:
             self._clients.end_run(self.decide_client(run), run.signature)
             run.signature = {}
@@ -195,6 +196,7 @@ class DumpWriter:
         return [*problems, stream_problem("not_stored", self.failure)] if self.failure else problems
 
     def wait_for_open_runs(self, timeout: float) -> None:
+        """Waits until every run that has begun has ended, but at most `timeout` seconds."""
         with self._lock:
             self._lock.wait_for(lambda: not any(run.is_open for run in self._changed), timeout)
 

@@ -105,7 +105,7 @@ def _tensor_chunk(serialized: bytes, event: Message) -> TensorChunk:
     return TensorChunk(serialized, event, parse_watch_key(value.node_name), device, int(time), number, chunk_count)
 
 
-@lru_cache(1 << 16)
+@lru_cache(1 << 14)
 def parse_watch_key(key: str) -> DebugWatch:
     """Splits `node_name:output_slot:debug_op`. Raises Malformed."""
     if not (match := _WATCH_KEY.fullmatch(key)):

@@ -110,7 +110,7 @@ class RunDirectory:
         return self.path / f"{file_names.PROBLEM_FILE_PREFIX}{kind}"
 
 
-@lru_cache(1 << 16)
+@lru_cache(1 << 14)
 def _tensor_stem(device: str, watch: DebugWatch) -> tuple[str, str]:
     """Returns the directory of a tensor's file within its run, and the file's name without the timestamp.
 

@@ -85,7 +85,7 @@ class Server:
         self._server.stop(grace).wait()
         self._threads.shutdown()
         if _lingering.get(self.port) is self:
-            del _lingering[self.port]
+            _lingering.pop(self.port, None)
         self.stopped.set()
 
     def stop_when_quiet(self) -> None:

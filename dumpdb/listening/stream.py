@@ -107,7 +107,8 @@ class Stream:
                 whole = self._store_tensor(chunk)
         except (Damaged, OSError) as error:
             self._note(error)
-        has_replied = self._handler.on_tensor(whole) if self._handler and whole else False
+        # A handler cannot reply to a tensor that it is not shown, so no client waits for that.
+        has_replied = self._handler is not None and (whole is None or self._handler.on_tensor(whole))
         if chunk.watch not in self._breakpoints or chunk.number < chunk.chunk_count - 1:
             return None
         if not has_replied:
@@ -121,14 +122,13 @@ class Stream:
         joined = None
         if chunk.chunk_count > 1 and not (joined := self._chunks.add_tensor(chunk)):
             return None
-        run = None
+        run = whole = None
         try:
             whole = (joined.read_bytes() if joined else chunk.serialized) if self._handler else None
             if run := self._run_of(chunk):
                 run.add_tensor(chunk, joined)
         except OSError as error:
             self._writer.note_failure(run, error)
-            return None
         finally:
             if joined:
                 self._writer.storage.delete(joined)
@@ -160,7 +160,7 @@ class Stream:
         return reply_with(added)
 
     def _begin_run(self, core: CoreMetadata) -> States:
-        """Begins a run, and returns the states of its watches. Threads that share a session share a stream too."""
+        """Begins a run, and returns the states of its watches. It ends any earlier run of the stream."""
         if self._run:
             self._writer.end_run(self._run)
         states = self._watches.states()

@@ -17,8 +17,8 @@ from dumpdb.store.write_ahead_log import log_directory
 from dumpdb.version import __version__
 
 _OLDEST_DUCKDB = "v1.5.0"  # Python 3.10 has no DuckDB 2, and must be able to open the file too.
-# Each of some twenty tables takes at least one block, so DuckDB's 256 KiB would make the least database 7 MB. The usual
-# size is the smallest in which DuckDB still packs 64-bit numbers. The small one is for dumps with little to pack.
+# Each of some twenty tables takes at least one block, so DuckDB's 256 KiB would make even a tiny database 7 MB.
+# The usual size is the smallest in which DuckDB still packs 64-bit numbers. The small one is for tiny dumps.
 BLOCK_BYTES, SMALL_BLOCK_BYTES = 64 << 10, 16 << 10
 
 

@@ -94,7 +94,7 @@ def graph(*names, op="Exp", gated=False, device=DEVICE):
             "name": f"__dbg_{name}:0_0_DebugIdentity",
             "op": "DebugIdentity",
             "device": device,
-            "attr": {"gated_grpc": {"b": gated}},
+            "attr": {"gated_grpc": message_class("AttrValue")(b=gated)},
         }
         for name in names
     ]

@@ -114,6 +114,17 @@ def test_a_handler_that_fails_or_blocks_never_holds_the_client(serve, capsys):
     assert len(list(served.root.rglob("*_0_Debug*"))) == 2
 
 
+def test_a_tensor_that_cannot_be_stored_holds_no_client_at_a_handlers_breakpoint(serve):
+    class Handler(grpc_debug_server.EventListenerBaseStreamHandler):
+        def on_value_event(self, event):
+            return debug_service_pb2.EventReply()
+
+    served = serve(handler=Handler, max_bytes=20_000)
+    served.request_watch("a", breakpoint=True)
+    assert run(served.port, {}, 0) == "ab"
+    assert "not_stored" in served.problems()
+
+
 def test_a_server_written_for_tfdbg():
     seen = []
 

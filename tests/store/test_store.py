@@ -1,6 +1,8 @@
 """Whose file it is, who may use it when, and how an older one is upgraded."""
 
 import lzma
+import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -286,3 +288,11 @@ def test_a_database_is_the_same_with_and_without_a_cache(in_memory, dumps, tmp_p
         found.append(db.sql(described).fetchall())
     assert found[0] == found[1] == found[2] and len(found[0]) > 300
     assert len(list((tmp_path / "cache" / "empty").iterdir())) == 1
+
+
+def test_the_database_of_a_tiny_dump_is_small_and_others_have_blocks_that_pack_numbers(tmp_path):
+    shutil.unpack_archive(PROJECT / "examples" / "train.tar.gz", tmp_path, filter="data")
+    assert os.path.getsize(ingest(tmp_path / "train", database=tmp_path / "tiny.duckdb").path) < 2_000_000
+    (tmp_path / "train" / "ballast").write_bytes(bytes(2 << 20))
+    larger = ingest(tmp_path / "train", database=tmp_path / "larger.duckdb")
+    assert rows(larger, "SELECT block_size FROM pragma_database_size()") == [(64 << 10,)]

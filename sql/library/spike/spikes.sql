@@ -6,20 +6,25 @@
 CREATE OR REPLACE MACRO _spike_number(amount) AS
     if(abs(amount) BETWEEN 100 AND 999999, format('{:,}', round(amount)::BIGINT), format('{:.3g}', amount::DOUBLE));
 
--- Internal: names up to 16 samples: by their rows if all are known and of one dataset, and else by their positions.
+-- Internal: words up to 16 numbers, as in 'row 3' or 'rows 1, 5 and 20 more'.
+--   noun: what one number counts
+--   numbers: a list, in which one may repeat
+CREATE OR REPLACE MACRO _spike_number_list(noun, numbers) AS concat(
+    noun, if(list_unique(numbers) > 1, 's ', ' '),
+    list_aggregate(list_sort(list_distinct(numbers))[:16], 'string_agg', ', '),
+    if(list_unique(numbers) > 16, format(' and {:,} more', list_unique(numbers) - 16), '')
+);
+
+-- Internal: names samples: by their rows if all are known and of one dataset, and else by their positions.
 --   listed: a list of structs with sample, dataset and dataset_index
-CREATE OR REPLACE MACRO _spike_sample_names(listed) AS (
-    SELECT concat(
-        if(has_rows, 'row', 'sample'), if(len(names) > 1, 's ', ' '), array_to_string(names[:16], ', '),
-        if(len(names) > 16, format(' and {:,} more', len(names) - 16), ''),
-        if(has_rows, ' of the dataset' || coalesce(' `' || datasets[1] || '`', ''), '')
-    )
-    FROM (
-        SELECT
-            list_distinct([one.dataset FOR one IN listed]) AS datasets,
-            len(datasets) <= 1 AND list_bool_and([one.dataset_index IS NOT NULL FOR one IN listed]) AS has_rows,
-            list_sort(list_distinct([if(has_rows, one.dataset_index, one.sample) FOR one IN listed])) AS names
-    )
+CREATE OR REPLACE MACRO _spike_sample_names(listed) AS if(
+    list_unique([one.dataset FOR one IN listed]) <= 1
+        AND list_bool_and([one.dataset_index IS NOT NULL FOR one IN listed]),
+    concat(
+        _spike_number_list('row', [one.dataset_index FOR one IN listed]),
+        ' of the dataset', ' `' || list_any_value([one.dataset FOR one IN listed]) || '`'
+    ),
+    _spike_number_list('sample', [one.sample FOR one IN listed])
 );
 
 -- Internal: the sentence that says what is at fault.
