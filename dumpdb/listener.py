@@ -1,7 +1,6 @@
 """`dumpdb.listen`, which is the server for the tensors that TensorFlow's debugger sends to a `grpc://` URL."""
 
 import os
-import re
 import shutil
 import tempfile
 import threading
@@ -26,7 +25,7 @@ from dumpdb.listening.storage import Storage, has_ended
 from dumpdb.listening.watches import Watches
 from dumpdb.query.datum import Datum
 from dumpdb.query.find import Predicate
-from dumpdb.query.session import matching
+from dumpdb.query.session import compile_pattern
 from dumpdb.store.file import FileStore
 
 _OPEN_RUN_SECONDS = 10  # How long `close` waits for the runs that have begun.
@@ -198,14 +197,12 @@ def listen(
     from dumpdb.listening.server import is_loopback
 
     texts = [""] if watch is None else [watch] if isinstance(watch, str) else watch
-    for text in texts:
-        matching(text, ())  # Raises InputError for a bad pattern.
+    watches = Watches(list(map(compile_pattern, texts)))
     if not max_gb > 0:
         raise InputError(f"The dump's size limit is {max_gb} GB. Give a number above 0.")
     store = _temporary_store() if database is None else FileStore(database)
     store.connect(write=True).close()  # Other processes can open the database before the first run.
     search = IncrementalSearch(Database(store), until, exclude_node_names)
-    watches = Watches(list(map(re.compile, texts)))
     root = Path(os.path.abspath(directory))
     listener = Listener(root, host, port, store, watches, search, handler, max_gb * 1e9, on_batch)
     if not is_loopback(host):

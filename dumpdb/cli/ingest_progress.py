@@ -31,8 +31,8 @@ def open_or_ingest(
 ) -> tuple[Database, str | None]:
     """Returns the database and the dump name that --db, --from and --dump select.
 
-    With --from (`root`), it first calls `before_ingest` and then ingests that root. Otherwise it brings the
-    recordings of running jobs up to date.
+    With --from (`root`), it first calls `before_ingest` and then ingests that root. Otherwise the database
+    brings the recordings of running jobs up to date at its first query.
     """
     if root is None:
         return Database(FileStore(database), refreshes=True), dump

@@ -1,4 +1,4 @@
-"""Tells whether a job is still sending. A client says no goodbye, so that is judged by the pauses between its runs."""
+"""Tells whether a job is still sending, from the pauses between its runs. A client does not signal its end."""
 
 import math
 import threading

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.protos import Message, message_class
+from dumpdb.formats.tfdbg import field_numbers
 from dumpdb.formats.tfdbg.metadata_files import MAX_GRAPH_BYTES
 from dumpdb.formats.wire import field_header
 from dumpdb.listening.events import GraphChunk, Malformed, TensorChunk
@@ -18,8 +19,6 @@ from dumpdb.listening.storage import Storage
 
 MAX_CHUNKS = 4096  # Of one value. TensorFlow's chunks have 4,096,000 bytes, so that is 16.8 GB.
 MAX_UNFINISHED = 1024  # How many values of one stream may be waiting for chunks.
-# Protobuf field numbers: of a graph in an Event, those that lead to a tensor, and of its elements.
-_GRAPH, _SUMMARY, _VALUE, _TENSOR, _CONTENT = 4, 5, 1, 8, 4
 _CHUNK_FIELDS = re.compile(rb'("numChunks"\s*:\s*)[0-9]+|("chunkIndex"\s*:\s*)[0-9]+')
 
 
@@ -71,7 +70,7 @@ class ChunkJoiner:
         if not (value := self._add(key, name, chunk, chunk.content)):
             return None
         start = message_class("Event")(wall_time=chunk.time).SerializeToString()
-        return self._join(start + field_header(_GRAPH, value.size), value, b"")
+        return self._join(start + field_header(field_numbers.GRAPH, value.size), value, b"")
 
     def discard(self) -> list[str]:
         """Deletes the chunks of the values that are still unfinished, and returns the names of those."""
@@ -116,10 +115,10 @@ def _around_elements(event: Message, size: int, is_strings: bool) -> tuple[bytes
     after = message_class("SummaryValue")(metadata=value.metadata).SerializeToString()
     before = _serialized(dtype=value.tensor.dtype, tensor_shape=value.tensor.tensor_shape)
     if not is_strings:
-        before += field_header(_CONTENT, size)
+        before += field_header(field_numbers.CONTENT, size)
     names = message_class("SummaryValue")(tag=value.tag, node_name=value.node_name).SerializeToString()
-    before = names + field_header(_TENSOR, len(before) + size) + before
-    for number in (_VALUE, _SUMMARY):
+    before = names + field_header(field_numbers.TENSOR, len(before) + size) + before
+    for number in (field_numbers.VALUE, field_numbers.SUMMARY):
         before = field_header(number, len(before) + size + len(after)) + before
     return message_class("Event")(wall_time=event.wall_time).SerializeToString() + before, after
 

@@ -47,7 +47,7 @@ def read_graph(path: Path, chunk: GraphChunk) -> Graph:
     return Graph(
         path,
         chunk.device,
-        f"_tfdbg_graph_hash{chunk.graph_hash}_{chunk.time}",
+        file_names.graph_file_name(chunk.graph_hash, chunk.time),
         frozenset(partition.nodes),
         partition.constants(),
         frozenset(is_gated),
@@ -102,7 +102,7 @@ class Executor:
 
 
 class Clients:
-    """The latest executors of all clients. The caller lets only one thread in at a time."""
+    """The latest executors of all clients. It is not thread-safe: the caller holds a lock."""
 
     def __init__(self) -> None:
         self._executors: list[Executor] = []  # The one that was used last comes last.

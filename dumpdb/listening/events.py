@@ -5,10 +5,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from google.protobuf.message import DecodeError
-
 from dumpdb.formats.problems import Damaged
-from dumpdb.formats.protos import Message, message_class
+from dumpdb.formats.protos import Message, parse
 
 # What comes before the bytes of a graph: `hash,device,time|index|count|`.
 _GRAPH_PREFIX = re.compile(rb"([0-9]{1,20}),([^|]{0,1000}),([0-9]{1,18})\|([0-9]{1,9})\|([0-9]{1,9})\|")
@@ -16,7 +14,6 @@ _WATCH_KEY = re.compile(r"(.{1,10000}):([0-9]{1,9}):([^:]{1,100})", re.DOTALL)
 _MAX_PLUGIN_DATA_BYTES = 2000
 _MAX_TIME = 10**18  # A file's name has room for 18 digits.
 _TIME_TAG, _SUMMARY_TAG = b"\x09", b"\x2a"  # The time takes the 8 bytes between them.
-_parse_event = message_class("Event").FromString
 
 
 class DebugWatch(NamedTuple):
@@ -82,8 +79,8 @@ def looks_like_tensor(serialized: bytes) -> bool:
 def parse_event(serialized: bytes) -> CoreMetadata | GraphChunk | TensorChunk:
     """Parses an event. Raises Malformed. A tensor's elements are left for the reader of the dump to check."""
     try:
-        event = _parse_event(serialized)
-    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        event = parse("Event", serialized)
+    except Damaged as error:
         raise Malformed("is no valid Event message") from error
     if event.HasField("summary"):
         return _tensor_chunk(serialized, event)

@@ -37,8 +37,7 @@ class RunDirectory:
         self.note_problem(_UNFINISHED, "")
 
     def add_core_metadata(self, core: CoreMetadata) -> None:
-        index = core.session_run_index % 10**18  # It must fit the file's name.
-        self._storage.create(self.path / f"_tfdbg_core_metadata_sessionrun{index:014}_{core.time}", core.serialized)
+        self._storage.create(self.path / file_names.core_file_name(core.session_run_index, core.time), core.serialized)
 
     def add_graph(self, graph: Graph) -> None:
         directory = self.path / _device_directory(graph.device)
@@ -80,7 +79,7 @@ class RunDirectory:
         self.path = self.path.rename(parent / self.path.name)
 
     def finish(self) -> None:
-        """Marks the run as finished, unless that mark is all that tells of a problem."""
+        """Deletes the `unfinished_run` file. It stays if a problem could not be written, so that the loss shows."""
         if not self._has_unwritten_problem:
             self._problem_file(_UNFINISHED).unlink(missing_ok=True)
 

@@ -132,10 +132,15 @@ def matching(pattern: str, names: Iterable[str | None]) -> list[str]:
 
     Python does the matching, because DuckDB's RE2 has no look-aheads.
     """
+    compiled = compile_pattern(pattern)
+    return [name for name in names if name is not None and compiled.match(name)]
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    """Compiles a user's regular expression. Raises InputError if it is not valid."""
     try:
-        compiled = re.compile(pattern)
+        return re.compile(pattern)
     except re.error as error:
         raise InputError(
             f"'{pattern}' is not a regular expression: {error}. Patterns are Python's re.match."
         ) from error
-    return [name for name in names if name is not None and compiled.match(name)]

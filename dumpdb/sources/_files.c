@@ -46,7 +46,7 @@ static void add_path(Paths *paths, const char *directory, const char *name) {
     append(paths, name, strlen(name) + 1);
 }
 
-/* Adds one entry of a directory to its list. Returns how many files that is, or -1 if it is neither file nor directory. */
+/* Adds a directory's entry to its list. Returns the number of files added, or -1 for neither file nor directory. */
 static int add_entry(const char *directory, const char *name, unsigned char type, Paths *files, Paths *pending) {
     if (type != DT_REG && type != DT_DIR) return -1;
     if (type == DT_REG) add_path(files, directory, name);

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from dumpdb.analysis.sample_text import listed_fields, rows_of_batch
 from dumpdb.query.rows import Row
 from dumpdb.query.session import Session
+from dumpdb.text import counted
 
 _MOST_LISTED = 16
 _SAMPLES = """
@@ -49,7 +50,7 @@ def _culprit_lines(verdict: Row, samples: list[Row]) -> list[str]:
     for row in culprits[:_MOST_LISTED]:
         place = f"Sample {row.sample}" + (f" of batch {row.batch}" if names_batch else "")
         if later := row.step - verdict.step:
-            place += f", {later} {'step' if later == 1 else 'steps'} later,"
+            place += f", {counted(later, 'step')} later,"
         if row.dataset_index is not None:
             place += f" (row {row.dataset_index}" + (f" of `{row.dataset}`)" if row.dataset else ")")
         lines.append(

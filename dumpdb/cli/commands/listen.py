@@ -60,7 +60,7 @@ def listen(database: str, watch: tuple[str, ...], until: str | None, output_form
     search = Until(until, resolve_filter(until), settings["exclude_node_names"]) if until else None
     tensor_filter = search.filter if search else None
     listener = listen(database=database, watch=watch or None, until=tensor_filter, on_batch=on_batch, **settings)
-    with _outlasting_the_job(listener):
+    with _serving_until_job_ends(listener):
         with listener, suppress(KeyboardInterrupt):
             say(f"Listening at {listener.url}, into {listener.directory}. Stop with Ctrl-C.")
             listener.wait()
@@ -70,7 +70,7 @@ def listen(database: str, watch: tuple[str, ...], until: str | None, output_form
 
 
 @contextmanager
-def _outlasting_the_job(listener: "Listener") -> Iterator[None]:
+def _serving_until_job_ends(listener: "Listener") -> Iterator[None]:
     """Waits after the block until the job has ended, also if the block fails. SIGTERM acts as Ctrl-C, without that."""
     is_terminated = False
 

@@ -39,7 +39,7 @@ def replay(
 
     db, dump = open_or_ingest(root=root, database=database, dump=dump)
     if root is None:
-        db.refresh()
+        db.refresh()  # `replay` opens the database itself, so `db` gets no query that would do this.
     found = replaying.replay(
         database,
         program,

@@ -8,6 +8,7 @@ Version numbers in this package are TensorFlow's.
 - discovery.py: recognises run directories. file_names.py parses the names in them.
 - planning.py: lists a run directory, and drives the reading of what is new.
 - tensors.py: reads tensor files in batches. events.py parses one file, and templates.py caches the result.
+- field_numbers.py: the protobuf fields that are found without parsing a whole Event.
 - summaries.py: decodes the output of `DebugNumericSummary` and `DebugNanCount`.
 - session_runs.py: builds runs from the metadata files, which metadata_files.py reads.
 - listener_files.py: reads the stacks, source files and problems that `dumpdb listen` adds to a run directory.

@@ -14,6 +14,7 @@ from dumpdb.formats.dtypes import STRING, DType
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.protos import message_class, parse
 from dumpdb.formats.stored_tensor import StoredTensor, check_string_count, describe, shape_of
+from dumpdb.formats.tfdbg import field_numbers
 from dumpdb.formats.wire import find_field
 from dumpdb.sources.base import Source
 
@@ -21,10 +22,6 @@ from dumpdb.sources.base import Source
 MAX_ENVELOPE_BYTES = 128 << 20
 MAX_STRING_BYTES = 1 << 30
 _MAX_SHAPE_BYTES = 64 << 10
-
-# Protobuf field numbers: those that lead from an Event to its tensor, and those within the tensor.
-_SUMMARY, _VALUE, _TENSOR = 5, 1, 8
-_SHAPE, _CONTENT, _STRINGS = 2, 4, 8
 
 
 class TensorEvent(NamedTuple):
@@ -43,7 +40,7 @@ def read_event(file: BinaryIO, size: int) -> TensorEvent:
         raise Damaged("is empty", "empty_file")
     start, end = 0, size
     around = []  # At each level, the bytes before and after the field that leads to the tensor.
-    for number in (_SUMMARY, _VALUE, _TENSOR):
+    for number in (field_numbers.SUMMARY, field_numbers.VALUE, field_numbers.TENSOR):
         found = find_field(file, start, end, number)
         if found is None:
             raise Damaged("is cut short or overwritten: it holds no tensor", "torn_file")
@@ -99,11 +96,11 @@ def locate(source: Source, path: str, file_offset: int, entry: int) -> StoredTen
 
 def _read_tensor(file: BinaryIO, start: int, end: int) -> StoredTensor:
     """Parses the Tensor message between two offsets, leaving a numeric `tensor_content` in the file."""
-    if shape_field := find_field(file, start, end, _SHAPE):
+    if shape_field := find_field(file, start, end, field_numbers.SHAPE):
         _, shape_start, shape_end = shape_field
         if shape_end - shape_start > _MAX_SHAPE_BYTES:
             raise Damaged("claims a shape that no tensor can have", "shape_mismatch")
-    if content := find_field(file, start, end, _CONTENT):
+    if content := find_field(file, start, end, field_numbers.CONTENT):
         field_start, offset, field_end = content
         proto = parse("Tensor", _read(file, start, field_start) + _read(file, field_end, end))
         tensor = describe(proto, offset, field_end - offset)
@@ -118,7 +115,7 @@ def _read_tensor(file: BinaryIO, start: int, end: int) -> StoredTensor:
 def _first_string(file: BinaryIO, start: int, end: int) -> tuple[int, int, int] | None:
     """Finds the first `string_val` field of a Tensor message, as `find_field` does."""
     with suppress(Damaged):  # Unpacked numbers are one field each, and can exceed the search's field limit.
-        return find_field(file, start, end, _STRINGS)
+        return find_field(file, start, end, field_numbers.STRINGS)
     return None
 
 

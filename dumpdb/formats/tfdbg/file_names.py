@@ -1,4 +1,4 @@
-"""Recognises and parses the names of the files and directories in a tfdbg dump.
+"""Recognises, parses and makes the names of the files and directories in a tfdbg dump.
 
 A tensor file's name gives its timestamp and collision number. The tensor's node, slot and debug op come from the file's
 content (see events.py), not from its name.
@@ -110,6 +110,17 @@ def is_resource_fork(path: str) -> bool:
     A node may have such a name too, so this is only a reason to excuse a file that fails to parse.
     """
     return base_name(path).startswith("._")
+
+
+def graph_file_name(graph_hash: int, time: int) -> str:
+    """Returns the name that TensorFlow gives the file of a partition graph."""
+    return f"_tfdbg_graph_hash{graph_hash}_{time}"
+
+
+def core_file_name(session_run_index: int, time: int) -> str:
+    """Returns the name that TensorFlow gives the file of a run's core metadata."""
+    index = session_run_index % 10**18  # CORE_FILE matches at most 18 digits.
+    return f"_tfdbg_core_metadata_sessionrun{index:014}_{time}"
 
 
 def directory_of_device(device: str) -> str:

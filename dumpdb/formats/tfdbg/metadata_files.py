@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.protos import parse
-from dumpdb.formats.tfdbg import file_names
+from dumpdb.formats.tfdbg import field_numbers, file_names
 from dumpdb.formats.wire import find_field
 from dumpdb.sources.base import NOT_READ, Source
 
 MAX_GRAPH_BYTES = 2 << 30  # The most that protobuf can write.
 MAX_METADATA_BYTES = 64 << 20
 _READ_UNCHECKED_BYTES = 1 << 20  # A larger file has to begin like an event before it is read whole.
-_GRAPH, _LOG_MESSAGE = 4, 6  # Field numbers in an Event.
 
 
 class MetadataEvent(NamedTuple):
@@ -47,7 +46,7 @@ def _read_large(source: Source, path: str) -> MetadataEvent:
     """Reads a file that was not fetched in bulk, checking that it looks like an event before loading much of it."""
     size = source.stamp(path).size
     is_graph = file_names.GRAPH_FILE.fullmatch(file_names.base_name(path))
-    number = _GRAPH if is_graph else _LOG_MESSAGE
+    number = field_numbers.GRAPH if is_graph else field_numbers.LOG_MESSAGE
     max_bytes = MAX_GRAPH_BYTES if is_graph else MAX_METADATA_BYTES
     if size > max_bytes:
         raise Damaged(f"is larger than {max_bytes >> 20} MiB, the limit for its kind", "over_limit")

@@ -6,7 +6,7 @@
 CREATE OR REPLACE MACRO _spike_number(amount) AS
     if(abs(amount) BETWEEN 100 AND 999999, format('{:,}', round(amount)::BIGINT), format('{:.3g}', amount::DOUBLE));
 
--- Internal: words up to 16 numbers, as in 'row 3' or 'rows 1, 5 and 20 more'.
+-- Internal: formats up to 16 numbers as text, such as 'row 3' or 'rows 1, 5 and 20 more'.
 --   noun: what one number counts
 --   numbers: a list, in which one may repeat
 CREATE OR REPLACE MACRO _spike_number_list(noun, numbers) AS concat(

@@ -25,7 +25,7 @@
 -- Internal: runs the stages of why.
 --   asked_table: rows of _why_runs_to_explain
 --   wanted_stage: the CTE to return. An earlier one costs only the stages that it needs, and lets a test look at it.
---   has_recordings: false leaves out the stages that only a recording gives rows to, since each takes time to plan
+--   has_recordings: false skips the stages that apply only to recordings, since each takes time to plan
 -- Returns the rows of that stage: by default those of _why_rows, one per origin in each dump that is harmed.
 CREATE OR REPLACE MACRO _why_verdicts(asked_table, wanted_stage := 'why_rows', has_recordings := true) AS TABLE
 WITH

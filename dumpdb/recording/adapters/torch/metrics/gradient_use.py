@@ -134,7 +134,7 @@ class UnusedGradients:
             trains_only_inputs = working and not any(map(self._models.known_name_of, trained))  # Adversarial inputs.
             return None if trains_only_inputs else "idle_optimizer", holder
         for optimizer, (has_had_gradients,) in self._optimizers.items():
-            if has_had_gradients is False and (not working or _holds_twin(optimizer, parameter)):
+            if has_had_gradients is False and (not working or _holds_same_shape(optimizer, parameter)):
                 return "wrong_parameters", optimizer
             if has_had_gradients and self._holds_predecessor(optimizer, parameter):
                 return "wrong_parameters", optimizer
@@ -154,7 +154,7 @@ def _held_by(optimizer: Optimizer) -> Iterator[Tensor]:
     return (tensor for group in groups for tensor in group["params"] if not is_lazy(tensor))
 
 
-def _holds_twin(optimizer: Optimizer, parameter: Tensor) -> bool:
+def _holds_same_shape(optimizer: Optimizer, parameter: Tensor) -> bool:
     """Whether an optimizer holds a weight matrix of the same shape, as one that was made for a copy does."""
     return parameter.ndim > 1 and any(held.shape == parameter.shape for held in _held_by(optimizer))
 
