@@ -16,7 +16,14 @@ KERAS_PROGRAM = PROJECT / "benchmarks" / "train_in_bursts.py"
 KERAS_BURSTS = {"transformer": 8, "mobilenet": 4, "tiny": 250}  # The steps of a burst.
 KERAS_WATCHERS = {"check_numerics": "`enable_check_numerics`", "debugger_v2": "Debugger V2"}
 TORCH_PROGRAM = PROJECT / "benchmarks" / "train_torch_in_bursts.py"
-TORCH_BURSTS = {"transformer": 3, "distilgpt2": 1, "tiny transformer": 100, "dense": 400}
+TORCH_BURSTS = {
+    "transformer": 3,
+    "distilgpt2": 1,
+    "tiny transformer": 100,
+    "dense": 400,
+    "sparse embedding": 50,
+    "policy gradient": 50,
+}
 TORCH_WATCHERS = {"detect_anomaly": "`detect_anomaly`"}
 TURNS_PER_REPEAT = 10
 Row = dict[str, str]

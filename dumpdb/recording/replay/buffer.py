@@ -5,12 +5,14 @@ their live values from the program instead.
 """
 
 import time
+from collections import deque
 from dataclasses import dataclass, field
 
 from dumpdb.recording.adapter import Segment, Snapshot
 
 _TIME_PER_SNAPSHOT = 100  # The pause between two snapshots, as a multiple of a snapshot's duration.
 _LEAST_SECONDS = 1.0  # The shortest such pause.
+_FEWEST_FREED_SINGLY = 20  # The segments of a shorter window are freed together.
 
 
 @dataclass(eq=False)
@@ -37,6 +39,7 @@ class ReplayBuffer:
         self.window_budget = window_budget
         self._segment_budget = segment_budget
         self._windows: list[ReplayWindow] = []
+        self._dropped: deque[Segment] = deque()  # Those of a dropped window that have yet to be freed.
         self._due = 0.0  # The time of the next snapshot.
 
     @property
@@ -50,7 +53,10 @@ class ReplayBuffer:
         return bool(self._windows) and self._windows[-1].snapshot.is_partial
 
     def add(self, segment: Segment) -> None:
-        """Appends a segment to the latest window."""
+        """Appends a segment to the latest window, and frees as much of a dropped window as the segment takes."""
+        freed = 0
+        while self._dropped and freed < max(segment.size, 1):
+            freed += self._dropped.popleft().size
         if self.is_partial:
             del self._windows[:-1]
             if any(earlier.trains for earlier in self._windows[0].segments):  # The snapshot has just become partial.
@@ -83,11 +89,18 @@ class ReplayBuffer:
             self._due = time.perf_counter() + max(seconds * _TIME_PER_SNAPSHOT, _LEAST_SECONDS)
 
     def drop_oldest(self) -> None:
-        """Drops all windows but the latest, to make room for the next snapshot."""
+        """Drops all windows but the latest, to make room for the next snapshot.
+
+        The many segments of a quick job are freed one by one, as new ones come. Python's garbage collector runs when
+        more objects are made than freed, and would otherwise search the program's whole heap again and again.
+        """
+        dropped = [segment for window in self._windows[:-1] for segment in window.segments]
+        self._dropped = deque(dropped if len(dropped) >= _FEWEST_FREED_SINGLY else ())
         del self._windows[:-1]
 
     def clear(self) -> None:
         self._windows = []
+        self._dropped.clear()
 
     def _is_full(self, window: ReplayWindow) -> bool:
         is_over = window.nbytes > self.window_budget or window.segment_bytes > self._segment_budget

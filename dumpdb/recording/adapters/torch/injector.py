@@ -5,6 +5,7 @@ They run just before the recorder's own, which then watch the step like any othe
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -105,7 +106,9 @@ class Injector:
                 self._adapter.steps.before_call()  # It may end a step, after which the next one's numbers apply.
                 self._set_random_state()
 
-    def _before_op(self, _: Any, function: Callable[..., Any], info: FunctionInfo, args: Any, kwargs: Any) -> None:
+    def _before_op(
+        self, _: Any, function: Callable[..., Any], info: FunctionInfo, args: Any, kwargs: Any, __: FrameType
+    ) -> None:
         tensors = leaves([args, kwargs])
         is_training = info.kind is FunctionKind.COMPUTE and torch.is_grad_enabled()
         self._consumer = getattr(function, "__name__", "")

@@ -39,6 +39,7 @@ _PATTERNS = {
     ),
 }
 _PROGRAM = (_FrameRole.USER, _FrameRole.LIBRARY)
+_PUBLIC = _FrameRole.PUBLIC  # Looking up a member of an Enum is slow.
 # By the id of the code, since hashing a code object takes longer than running an op. Storing it prevents id reuse.
 _roles: dict[int, tuple[_FrameRole, CodeType]] = {}
 
@@ -55,26 +56,22 @@ class StackInfo(NamedTuple):
 
 def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
     """Returns the program frames from the outermost one down to `frame`."""
-    stack = []
-    while frame:
-        role, code = _roles.get(id(frame.f_code)) or _classify(frame.f_code)
-        if role in _PROGRAM:
-            stack.append((code.co_filename, frame.f_lineno, code.co_name))
-        frame = frame.f_back
-    return tuple(stack[::-1])
+    return call_site(frame)[0]
 
 
-def public_function_at(frame: FrameType | None) -> str | None:
-    """Returns the public function of the framework that the innermost program frame has called, if there is one."""
+def call_site(frame: FrameType | None) -> tuple[tuple[Frame, ...], str | None]:
+    """Returns `stack_of(frame)`, and the framework's public function that the innermost program frame has called."""
+    stack = list[Frame]()
     public_code = None
     while frame:
         role, code = _roles.get(id(frame.f_code)) or _classify(frame.f_code)
         if role in _PROGRAM:
-            break
-        if role is _FrameRole.PUBLIC:
+            stack.append((code.co_filename, frame.f_lineno, code.co_name))
+        elif role is _PUBLIC and not stack:
             public_code = code
         frame = frame.f_back
-    return public_code and _public_name(public_code)
+    stack.reverse()
+    return tuple(stack), public_code and _public_name(public_code)
 
 
 def stack_info(frame: FrameType | None, outermost: FrameType | None) -> StackInfo:

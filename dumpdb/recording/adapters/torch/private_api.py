@@ -85,6 +85,9 @@ def insert_mode(mode: Any) -> None:
 
     Only the mode that sets the default device stays below it, because PyTorch requires that mode to be lowest.
     """
+    if not mode_count():
+        push_mode(mode)
+        return
     others = []
     while (count := mode_count()) and not isinstance(mode_at(count - 1), DeviceContext):
         others.append(pop_mode())
@@ -99,7 +102,7 @@ def run_backward() -> Any:
 
 def is_tracing() -> bool:
     """Returns whether a tool such as torch.jit.trace or torch.export is running the program's code."""
-    return bool(torch._C._get_tracing_state() or torch._C._get_dispatch_mode(_FAKE) or torch.compiler.is_exporting())
+    return bool(torch._C._is_tracing() or torch._C._get_dispatch_mode(_FAKE) or torch.compiler.is_exporting())
 
 
 def allow_swapping(patches: Patches) -> None:

@@ -5,6 +5,7 @@ It passes each event to the `EntryRecorder`, which records it, and to the `StepT
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +16,12 @@ from torch.optim import Optimizer
 from dumpdb.recording.adapter import Sink
 from dumpdb.recording.adapters.torch.capture.entry_recorder import Arguments, EntryRecorder
 from dumpdb.recording.adapters.torch.capture.loaders import LoaderWatcher
+from dumpdb.recording.adapters.torch.capture.reachable_owners import reachable_owners
 from dumpdb.recording.adapters.torch.capture.steps import StepTracker
 from dumpdb.recording.adapters.torch.metrics.activation_stats import ActivationProbe, takes_fast_path
 from dumpdb.recording.adapters.torch.model.variables import Variable
 from dumpdb.recording.adapters.torch.segments.entries import CallEntry
 from dumpdb.recording.adapters.torch.segments.function_kinds import FunctionInfo
-from dumpdb.recording.adapters.torch.segments.module_state import reachable_owners
 from dumpdb.recording.adapters.torch.tensors.pytree import leaves
 
 
@@ -148,9 +149,11 @@ class CallHandler:
         if self._updated_within:
             self._end_updates_within()
 
-    def begin_op(self, function: Callable[..., Any], info: FunctionInfo, args: Any, kwargs: Any) -> CallEntry | None:
+    def begin_op(
+        self, function: Callable[..., Any], info: FunctionInfo, args: Any, kwargs: Any, frame: FrameType
+    ) -> CallEntry | None:
         """Handles the start of an op outside any module. Returns None if the op is not recorded."""
-        self._running = self._entry_recorder.begin_op(function, info, args, kwargs)
+        self._running = self._entry_recorder.begin_op(function, info, args, kwargs, frame)
         return self._running
 
     def fail(self, call: CallEntry, arguments: Arguments, error: BaseException) -> None:
@@ -162,7 +165,7 @@ class CallHandler:
     ) -> None:
         """Handles the return of an op outside any module. `call` is what `begin_op` returned."""
         self._entry_recorder.end_op(call, function, info, arguments, result)
-        if self._steps.wants_activation_stats and self._steps.has_graph and not self._steps.trains:
+        if self._steps.has_graph and not self._steps.trains and self._steps.wants_activation_stats:
             self._probe.look_at(function, arguments, result)
         if self._updated_within:
             self._end_updates_within()

@@ -44,7 +44,7 @@ class CudaGraphs:
         self._steps = steps
         self._entry_recorder = entry_recorder
         self._graphs: weakref.WeakKeyDictionary[Any, _CapturedGraph] = weakref.WeakKeyDictionary()
-        self._capturing: _CapturedGraph | None = None
+        self.capturing: _CapturedGraph | None = None
         self._running: tuple[CallEntry, list[Variable]] | None = None  # A launch, and the variables that it trains.
 
     def attach(self, patches: Patches) -> None:
@@ -57,16 +57,16 @@ class CudaGraphs:
 
     def is_capturing(self) -> bool:
         """Returns whether a graph is being captured. A sync would then fail, and an op would join the graph."""
-        return self._capturing is not None or private_api.is_capturing()
+        return self.capturing is not None or private_api.is_capturing()
 
     def note_owner(self, owner: Module | Optimizer) -> None:
         """Notes a module or an optimizer that is called while a graph is captured."""
-        if self._capturing:
-            self._capturing.owners[id(owner)] = weakref.ref(owner)
+        if self.capturing:
+            self.capturing.owners[id(owner)] = weakref.ref(owner)
 
     def note_call(self, function: Callable[..., Any], args: Any) -> None:
         """Notes the losses of a backward pass that runs while a graph is captured."""
-        captured = self._capturing
+        captured = self.capturing
         if captured and function.__name__ == "backward":
             for target in leaves(args[:1]):
                 matches = (scaled for scaled, _, _ in captured.scaled if scaled.data_ptr() == target.data_ptr())
@@ -74,14 +74,14 @@ class CudaGraphs:
 
     @private_api.never_compiled
     def _note_scaled_loss(self, scaled: Any, scaler: Any, outputs: Any) -> None:
-        if self._capturing and scaled is not outputs and isinstance(outputs, Tensor):
-            self._capturing.scaled.append((scaled.detach(), outputs.detach(), scaler._scale))
+        if self.capturing and scaled is not outputs and isinstance(outputs, Tensor):
+            self.capturing.scaled.append((scaled.detach(), outputs.detach(), scaler._scale))
 
     def _begin_capture(self, _: None, graph: Any, *__: Any, **___: Any) -> None:
-        self._capturing = self._graphs[graph] = _CapturedGraph()
+        self.capturing = self._graphs[graph] = _CapturedGraph()
 
     def _end_capture(self, *_: Any) -> None:
-        self._capturing = None
+        self.capturing = None
 
     def _before_replay(self, graph: Any) -> None:
         steps = self._steps

@@ -9,6 +9,8 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,13 +22,14 @@ from dumpdb.recording.adapters.torch import private_api
 from dumpdb.recording.adapters.torch.capture.steps import StepTracker
 from dumpdb.recording.adapters.torch.model.model_names import ModelNames, name_in_program, name_of_array
 from dumpdb.recording.adapters.torch.model.variables import Variables
-from dumpdb.recording.adapters.torch.op_context import public_function_at, stack_of
-from dumpdb.recording.adapters.torch.segments import module_state, parameter_attributes
+from dumpdb.recording.adapters.torch.op_context import call_site, stack_of
+from dumpdb.recording.adapters.torch.segments import parameter_attributes
 from dumpdb.recording.adapters.torch.segments.data_origins import note_origins, note_store
 from dumpdb.recording.adapters.torch.segments.entries import CallEntry, ModuleState, ReceivedTensor, TensorSlot
 from dumpdb.recording.adapters.torch.segments.exec_context import ExecContext, RngState
 from dumpdb.recording.adapters.torch.segments.function_kinds import FunctionInfo, FunctionKind
 from dumpdb.recording.adapters.torch.segments.segment_builder import SegmentBuilder, mark_assignment
+from dumpdb.recording.adapters.torch.segments.state_saver import StateSaver
 from dumpdb.recording.adapters.torch.state.program_state import ProgramState
 from dumpdb.recording.adapters.torch.tensors.host_copies import copy_to_host
 from dumpdb.recording.adapters.torch.tensors.pytree import leaves, map_leaves
@@ -40,6 +43,9 @@ _MOST_RECEIVED = (
     1000  # Elements of a collective's result that are copied after a backward pass under partial snapshots.
 )
 _WRITES = (FunctionKind.WRITE, FunctionKind.STORE)
+_NEVER_RECORDED = (FunctionKind.READ, FunctionKind.COLLECTIVE)
+_COMPUTE = FunctionKind.COMPUTE  # Looking up a member of an Enum is slow.
+_requires_grad = attrgetter("requires_grad")
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
@@ -55,6 +61,7 @@ class EntryRecorder:
         self._variables = variables
         self._models = models
         self._state = state
+        self._saver = StateSaver(variables, self._on_new_buffer)
         self._parameter_attributes = parameter_attributes.ParameterAttributes()
         self._on_parameters: WeakIdDict[bool] = WeakIdDict()  # The tensors in their attributes before a backward pass.
         self._bad_buffers: set[str] = set()  # The keys of buffers that were replaced by a bad tensor.
@@ -62,16 +69,21 @@ class EntryRecorder:
         self._calls_without_draws: Counter[Hashable] = Counter()
         self._names: dict[Hashable, str] = {}  # The names of inputs, by the call site that takes them.
 
-    def begin_op(self, function: Callable[..., Any], info: FunctionInfo, args: Any, kwargs: Any) -> CallEntry | None:
+    def begin_op(
+        self, function: Callable[..., Any], info: FunctionInfo, args: Any, kwargs: Any, frame: FrameType
+    ) -> CallEntry | None:
         """Returns the entry for an op that is about to run, or None if it is left out and its result counts as data."""
-        if not self.has_begun or info.kind in (FunctionKind.READ, FunctionKind.COLLECTIVE):
-            return None
-        steps = self._steps
         kind = info.kind
-        tensors = leaves([args, kwargs] if kwargs else args)
+        if not self.has_begun or kind in _NEVER_RECORDED:
+            return None
+        if kind is _COMPUTE and (call := self._call_within_segment(function, info, args, kwargs, frame)):
+            return call
+        steps = self._steps
+        tensors = leaves((args, kwargs) if kwargs else args)
         targets = leaves(kwargs.get("out", args[:1])) if kind in _WRITES or "out" in kwargs else []
         if targets:
             self._variables.before_write(targets)
+            self._before_writing(targets)
         # Random numbers count as data, unless the op is given a bad mean or deviation and so is at fault itself.
         draws_badly = info.draws and not tensors and not all(map(math.isfinite, leaves([args, kwargs], float)))
         if not (self._belongs_in_segment(kind, tensors) or draws_badly):
@@ -95,6 +107,27 @@ class EntryRecorder:
         )
         return call
 
+    def _call_within_segment(
+        self, function: Callable[..., Any], info: FunctionInfo, args: Any, kwargs: Any, frame: FrameType
+    ) -> CallEntry | None:
+        """Returns the entry for an op that only computes with tensors of this segment, or None for any other op.
+
+        Most ops are of this kind. They can neither begin nor end a step, so they need none of the other checks.
+        """
+        slot_of = self._steps.builder.slot_of
+        inputs: list[Any] = []
+
+        def to_slot(tensor: Tensor) -> TensorSlot | None:
+            inputs.append(slot := slot_of(tensor))
+            return slot
+
+        saved_args = map_leaves(args, Tensor, to_slot)
+        saved_kwargs = map_leaves(kwargs, Tensor, to_slot) if kwargs else {}
+        if not inputs or None in inputs or "out" in kwargs:
+            return None
+        context = ExecContext.now(RngState.now(with_python=False) if info.draws else None)
+        return CallEntry(function, saved_args, saved_kwargs, inputs, context, *call_site(frame))
+
     def end_op(
         self, call: CallEntry | None, function: Any, info: FunctionInfo, arguments: Arguments, result: Any
     ) -> None:
@@ -103,6 +136,12 @@ class EntryRecorder:
         args, kwargs = arguments
         steps = self._steps
         steps.scalar_reads.follow(arguments, result)
+        if call and kind is _COMPUTE:
+            self._add_call(steps.builder, call, result)
+            steps.averages.follow(args, result)
+            if info.compares:
+                self._note_comparison(info, leaves(arguments))
+            return
         is_literal = kind in (FunctionKind.DATA, FunctionKind.FILL) and self._note_literal(arguments, result)
         if kind in _WRITES and args:
             steps.history.uses_data.drop(args[0])
@@ -116,8 +155,10 @@ class EntryRecorder:
                 self._end_backward(call, args, kwargs, result)
             elif kind in _WRITES:
                 steps.after_write()
-            elif kind is FunctionKind.TEST or info.compares:
+            elif kind is FunctionKind.TEST:
                 self._note_comparison(info, leaves(arguments))
+            elif kind is FunctionKind.ALIAS:  # A write through `.data` leaves no trace on the variable.
+                self._before_writing(args[:1])
         elif kind is FunctionKind.GRADIENT and result is not None:
             steps.history.uses_data.put(result, False)  # If it is bad, the step that computed it has reported that.
         elif not self.has_begun:
@@ -128,6 +169,12 @@ class EntryRecorder:
             self._receive(leaves(args[:1] or kwargs))
         elif kind in (FunctionKind.MOVE, FunctionKind.DATA):
             self._pass_data_on(function, arguments, leaves(result))
+
+    def _before_writing(self, targets: Iterable[Tensor]) -> None:
+        """Tells the metrics of the variables that are among the targets of a write, or that those are views of."""
+        for target in targets:
+            if variable := self._variables.get(target) or self._variables.get(target._base):
+                self._steps.metrics.before_write(variable)
 
     def _note_comparison(self, info: FunctionInfo, operands: list[Tensor]) -> None:
         """Counts `loss < best` as reading a metric, and `loss != loss` or `isnan(loss)` as testing a loss."""
@@ -145,22 +192,23 @@ class EntryRecorder:
         rng_state = RngState.now(with_python=self._calls_without_draws[callee] < _TRIAL_CALLS)
         call = self._new_call(builder, function, args, kwargs, rng_state)
         call.module_states = []
+        parameters: list[Tensor | None] = []
         for owner in owners:
             if isinstance(owner, Optimizer):
                 call.module_states.append(self.state_of_optimizer(owner))
             else:
                 self.register_module(owner)
-                call.module_states += module_state.save_modules(
-                    owner, self._variables, builder, call.inputs, self._on_new_buffer
-                )
-        call.parameter_states = self._parameter_attributes.save(module_state.parameters_of(call.module_states)) or ()
+                saved = self._saver.save_modules(owner, builder, call.inputs)
+                call.module_states += saved.states
+                parameters += saved.parameters
+        call.parameter_states = self._parameter_attributes.save(parameters) or ()
         call.nodes = range(private_api.next_node_number(), 0)  # `end_call` sets its end.
         return call
 
     def state_of_optimizer(self, optimizer: Optimizer) -> ModuleState:
         """Registers an optimizer, and returns its saved attributes."""
         self._state.note_optimizer(optimizer)
-        return module_state.save_optimizer(optimizer, self._variables)
+        return self._saver.save_optimizer(optimizer, self._steps.builder)
 
     def begin_gradient_utility(self, function: Callable[..., Any], args: Any, kwargs: Any) -> CallEntry:
         """Returns the entry for `zero_grad` or `clip_grad_norm_`."""
@@ -274,8 +322,7 @@ class EntryRecorder:
     ) -> CallEntry:
         """Returns an entry whose arguments have slots in place of all tensors that are not variables."""
         inputs = list[TensorSlot]()
-        stack = stack_of(sys._getframe(2))
-        called_within = public_function_at(sys._getframe(2))
+        stack, called_within = call_site(sys._getframe(2))
 
         def to_argument(tensor: Tensor) -> Any:
             if slot := builder.slot_of(tensor):
@@ -322,8 +369,10 @@ class EntryRecorder:
     def _add_call(self, builder: SegmentBuilder, call: CallEntry, result: Any, is_container: bool = False) -> None:
         outputs = leaves(result)
         self.has_failed_on_bad_input = False
-        self._steps.has_graph = self._steps.has_graph or any(output.requires_grad for output in outputs)
-        builder.add_call(call, [None if self._variables.get(output) else output for output in outputs], is_container)
+        self._steps.has_graph = self._steps.has_graph or any(map(_requires_grad, outputs))
+        if any(map(self._variables.get, outputs)):
+            outputs = [None if self._variables.get(output) else output for output in outputs]
+        builder.add_call(call, outputs, is_container)
 
     def _before_backward(self, call: CallEntry) -> None:
         """Saves what the hooks of a backward pass may read."""
@@ -334,9 +383,7 @@ class EntryRecorder:
                 saved
                 for owner in dict.fromkeys(entry.module_states[0].owner for entry in calls)
                 if isinstance(owner, Module)
-                for saved in module_state.save_modules(
-                    owner, self._variables, builder, call.inputs, self._on_new_buffer
-                )
+                for saved in self._saver.save_modules(owner, builder, call.inputs).states
             ]
         call.parameter_states = self._parameter_attributes.save(self._variables.trainable_tensors())
         self._on_parameters = WeakIdDict()
@@ -423,6 +470,7 @@ class EntryRecorder:
         """Copies what a collective has written into tensors of this segment or into variables."""
         builder = self._steps.builder
         self._variables.before_write(tensors)
+        self._before_writing(tensors)
         if self._state.snapshots.is_partial:  # A partial replay ends before the gradients are averaged.
             tensors = [tensor for tensor in tensors if tensor.numel() < _MOST_RECEIVED or not self._steps.trains]
         for tensor in filter(is_plain, tensors):

@@ -24,6 +24,7 @@ from dumpdb.recording.adapters.torch.metrics.program_counts import ProgramCounts
 from dumpdb.recording.adapters.torch.metrics.scalar_reads import ScalarReads
 from dumpdb.recording.adapters.torch.metrics.step_metrics import MetricCollector, OptimizerId
 from dumpdb.recording.adapters.torch.metrics.survey import Surveyor
+from dumpdb.recording.adapters.torch.metrics.update_sizes import touched_rows
 from dumpdb.recording.adapters.torch.model.sharding import local_part
 from dumpdb.recording.adapters.torch.model.variables import Variable, values_by_variable
 from dumpdb.recording.adapters.torch.process_group import has_peers
@@ -285,21 +286,31 @@ class StepTracker:
         """
         trained = []
         unmeasured = {}
+        sparse_rows = {}
         sharding = self._variables.sharding
-        for tensor in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-            if not (variable := self._variables.get(tensor) or self._register_parameter(tensor)):
-                continue
-            is_expected = not has_gradients or (sharding.has_shards and sharding.is_flattened(tensor))
-            if tensor.grad is not None or (tensor.requires_grad and is_expected):
-                trained.append(variable)
-                if variable not in self.metrics.gradients and tensor.grad is not None:
-                    unmeasured[variable] = local_part(tensor.grad)
-            elif tensor.requires_grad and not variable.is_trained:
-                self._unconnected.append(variable)
+        for group in optimizer.param_groups:
+            for tensor in group["params"]:
+                if not (variable := self._variables.get(tensor) or self._register_parameter(tensor)):
+                    continue
+                if (gradient := tensor.grad) is not None:
+                    trained.append(variable)
+                    if variable not in self.metrics.gradients:
+                        unmeasured[variable] = local_part(gradient)
+                    if (
+                        gradient.is_sparse
+                        and has_gradients
+                        and (rows := touched_rows(optimizer, group, tensor)) is not None
+                    ):
+                        sparse_rows[variable] = rows
+                elif tensor.requires_grad and (not has_gradients or sharding.is_flattened(tensor)):
+                    trained.append(variable)
+                elif tensor.requires_grad and not variable.is_trained:
+                    self._unconnected.append(variable)
         self._unused.on_step(optimizer, bool(trained))
         self._variables.before_update(trained)
-        self.metrics.add_gradients(unmeasured)
-        self.metrics.measure_before_update(trained)
+        if unmeasured:
+            self.metrics.add_gradients(unmeasured)
+        self.metrics.measure_before_update(trained, sparse_rows)
         self.add_rate_of(optimizer)
         if sharding.has_shards:
             self.builder.segment.is_from_peer = self._global_norms.before_update(trained, self.metrics)
@@ -461,9 +472,11 @@ class StepTracker:
             return
         if self._is_bad_without_update():
             self.expect_update()
-        with torch.no_grad():
-            self.metrics.add_updates(self._written)
-            self._early_checks.check_tensors(self.averages.end_segment(is_step=self.trains))
+        averages = self.averages.end_segment(is_step=self.trains)
+        if self._written or averages:
+            with torch.no_grad():
+                self.metrics.add_updates(self._written)
+                self._early_checks.check_tensors(averages)
 
         # A step that is known to be clean need not wait for the device. Its last numbers come with the next step's.
         is_provisional = self._is_known_clean and self._reads.is_waiting and not raised_on_bad_value

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from threading import get_ident
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -28,7 +29,8 @@ from dumpdb.recording.adapters.torch.capture.calls import CallHandler, CallKind,
 from dumpdb.recording.adapters.torch.capture.cuda_graphs import CudaGraphs
 from dumpdb.recording.adapters.torch.metrics.activation_stats import ActivationProbe, takes_fast_path
 from dumpdb.recording.adapters.torch.model.pyro_models import uses_effect_handlers
-from dumpdb.recording.adapters.torch.segments import function_kinds
+from dumpdb.recording.adapters.torch.segments import distribution_calls, function_kinds
+from dumpdb.recording.adapters.torch.segments.distribution_calls import DistributionOp
 from dumpdb.recording.adapters.torch.segments.function_kinds import FunctionKind
 from dumpdb.recording.hooks import signals
 from dumpdb.recording.hooks.guard import HookGuard
@@ -73,10 +75,11 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
         self._graphs = graphs
         self._other_threads = other_threads
         self._watches_other_threads = threading.Lock()  # Acquired once, and never released.
-        self._thread = threading.get_ident()
+        self._thread = get_ident()
         self._update_lock = threading.RLock()
         self._is_inside = False  # An op, an outermost call or a hook is running.
         self._outermost: _OutermostCall | None = None
+        self._passing_thread: int | None = None  # Set while the inner calls of this thread need no attention at all.
         # By a module's class: whether the calls inside its `forward` are recorded, and not that as one entry.
         self._is_split: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
         self._attached = ExitStack()
@@ -115,6 +118,7 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
             hide_frame,
             signals.deliver,
             function_kinds.classify,
+            distribution_calls.outputs_of,
         ]
         for function in functions:
             private_api.never_compiled(function, with_callees=True)
@@ -134,6 +138,8 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
         apply = self._recorded_as_entry(private_api.apply_custom_function, CallKind.FUNCTION)
         self.patches.set(private_api.CustomFunction, "apply", classmethod(apply))
         self.patches.replace(torch, "compile", self._compiler(torch.compile))
+        for (distribution_type, name), ops in distribution_calls.ops_by_method().items():
+            self.patches.replace(distribution_type, name, self._recorded_as_op(vars(distribution_type)[name], ops))
 
     def _patch_events(self) -> None:
         """Hooks the functions that are not recorded as entries, but affect a step or the state."""
@@ -189,7 +195,7 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
                     self._graphs.note_call(function, args)
                 return function(*args, **kwargs)
             self._is_inside = is_recorded = True
-            call = self._guard.run(self._calls.begin_op, function, info, args, kwargs)
+            call = self._guard.run(self._calls.begin_op, function, info, args, kwargs, sys._getframe())
             result = function(*args, **kwargs)
             running, call = call, None  # An error from here on is not the op's.
             self._guard.run(self._calls.end_op, running, function, info, (args, kwargs), result)
@@ -205,7 +211,7 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
 
     def _is_listening(self) -> bool:
         """Returns whether a call or an op that starts now is an outermost one of the recorded thread."""
-        if threading.get_ident() != self._thread or not self._guard.is_open:
+        if get_ident() != self._thread or not self._guard.is_open:
             return False
         if self._outermost and self._outermost.frame:
             self._leave_failed_update(self._outermost)
@@ -227,7 +233,7 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
         """Ends an outermost call, unless it has been ended already."""
         if self._outermost is call:
             self._is_inside = False
-            self._outermost = None
+            self._outermost = self._passing_thread = None
             if call.has_popped_mode:
                 private_api.insert_mode(self)
 
@@ -238,12 +244,12 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             call = None
             try:
-                if is_dynamo_compiling():
+                if is_dynamo_compiling() or (self._passing_thread == get_ident() and not self._graphs.capturing):
                     return original(*args, **kwargs)
                 if not self._is_listening():
                     if call_kind is CallKind.MODULE:
                         self._graphs.note_owner(args[0])
-                        if threading.get_ident() != self._thread:
+                        if get_ident() != self._thread:
                             self._on_module_in_other_thread(args[0])
                     if private_api.is_on_top(self._probe) and takes_fast_path(args):
                         with private_api.without_top_mode():
@@ -263,6 +269,7 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
                     with self._probe:
                         result = original(*args, **kwargs)
                 else:
+                    self._passing_thread = self._thread
                     result = original(*args, **kwargs)
                 running, call.running = call.running, None  # An error from here on is not the call's.
                 if self._outermost is call:
@@ -272,6 +279,36 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
                 hide_frame(error)
                 if call and call.running:
                     self._guard.run(self._calls.fail, call.running.call, (args, kwargs), error)
+                raise
+            finally:
+                if call:
+                    self._leave(call)
+                    if signals.pending:
+                        signals.deliver()
+
+        return wrapper
+
+    def _recorded_as_op(self, original: Callable[..., Any], ops: dict[type, DistributionOp]) -> Callable[..., Any]:
+        """Returns a wrapper that reports each outermost call of a distribution's method as one op."""
+
+        @private_api.never_compiled
+        def wrapper(distribution: Any, /, *args: Any, **kwargs: Any) -> Any:
+            call = entry = None
+            try:
+                if is_dynamo_compiling() or not ((op := ops.get(type(distribution))) and self._is_listening()):
+                    return original(distribution, *args, **kwargs)
+                self._enter(call := _OutermostCall())
+                operands = (vars(distribution).copy(), *args)
+                entry = self._guard.run(self._calls.begin_op, op, op.info, operands, kwargs, sys._getframe())
+                result = original(distribution, *args, **kwargs)
+                running, entry = entry, None  # An error from here on is not the op's.
+                outputs = distribution_calls.outputs_of(result, distribution, operands[0])
+                self._guard.run(self._calls.end_op, running, op, op.info, (operands, kwargs), outputs)
+                return result
+            except BaseException as error:
+                hide_frame(error)
+                if entry:
+                    self._guard.run(self._calls.fail, entry, (operands, kwargs), error)
                 raise
             finally:
                 if call:
@@ -307,7 +344,7 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
     def _on_collective(self, *_: Any, **__: Any) -> None:
         """Reports a collective that runs inside a recorded call other than an optimizer's step."""
         call = self._outermost
-        if call and call.running and not call.frame and threading.get_ident() == self._thread:
+        if call and call.running and not call.frame and get_ident() == self._thread:
             self._guard.run(self._calls.on_collective_in_module)
 
     def _splits(self, module: Module, *arguments: Any) -> bool:
@@ -327,7 +364,7 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
         if is_dynamo_compiling():
             return
         call = self._outermost
-        if not (call and call.running and call.running.module_type) or threading.get_ident() != self._thread:
+        if not (call and call.running and call.running.module_type) or get_ident() != self._thread:
             return
         if not (
             private_api.is_transforming()

@@ -1,6 +1,7 @@
 """Measures each step's loss, loss scale and learning rates, and the norms of its weights, gradients and updates."""
 
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +17,7 @@ from dumpdb.recording.adapters.torch.model.variables import Variable, values_by_
 from dumpdb.recording.adapters.torch.tensors.device_reads import DeviceReads
 from dumpdb.recording.adapters.unique_names import UniqueNames
 
+_NO_ROWS: Mapping[Variable, Tensor] = {}
 _MOST_LAYOUTS = 64  # The caches of metric keys and variable groups are cleared above this size.
 
 
@@ -86,19 +88,25 @@ class MetricCollector:
         self.gradients.update(dict.fromkeys(gradients, 0.0))
         self.reads.add_norms(list(gradients), dense, self.gradients.update)
 
-    def measure_before_update(self, variables: Iterable[Variable]) -> None:
-        """Measures the norms of variables that are about to be updated, and keeps their values for `add_updates`."""
+    def measure_before_update(self, variables: Iterable[Variable], rows: Mapping[Variable, Tensor] = _NO_ROWS) -> None:
+        """Measures the norms of variables that are about to be updated, and keeps their values for `add_updates`.
+
+        `rows` has the rows that the update will touch, for the variables whose update is sparse.
+        """
         norms = self.numbers.norms
-        tensors = values_by_variable(variable for variable in variables if variable not in norms)
+        tensors = values_by_variable([variable for variable in variables if variable not in norms])
         if tensors:
             norms.update(dict.fromkeys(tensors, 0.0))
-            self._update_sizes.before_update(tensors)
-            self.reads.add_norms(list(tensors), list(tensors.values()), norms.update)
+            self._update_sizes.before_update(tensors, rows, norms)
+
+    def before_write(self, variable: Variable) -> None:
+        """Notes that the program may change a variable other than by an update, so that its norm is not known."""
+        self._update_sizes.known_norms.forget(variable)
 
     def add_updates(self, variables: Iterable[Variable]) -> None:
         """Measures how far variables have moved since `measure_before_update`."""
         tensors = values_by_variable(
-            variable for variable in variables if variable in self.numbers.norms and variable not in self.updates
+            [variable for variable in variables if variable in self.numbers.norms and variable not in self.updates]
         )
         if tensors:
             self.updates.update(dict.fromkeys(tensors, 0.0))
@@ -167,7 +175,7 @@ class MetricCollector:
             if len(self._groups) > _MOST_LAYOUTS:
                 self._groups.clear()
             group = self._groups[optimizers] = {}
-        group.update((variable, self.numbers.norms[variable]) for variable in self.updates)
+        group.update(zip(self.updates, map(self.numbers.norms.__getitem__, self.updates), strict=True))
         return group
 
     def _metric_keys(self, trained: Sequence[Variable]) -> Iterable[MetricKey]:
@@ -194,4 +202,4 @@ def _listed(numbers: _StepValues, last_norms: Mapping[Variable, float], trained:
     norms = [last_norms[variable] for variable in trained]
     norms += [numbers.gradients.get(variable, 0) for variable in trained]
     norms += [numbers.updates.get(variable, 0) for variable in trained]
-    return [*scalars, *(norm * norm for norm in norms)]
+    return [*scalars, *map(operator.mul, norms, norms)]

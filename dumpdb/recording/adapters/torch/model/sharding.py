@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from dumpdb.recording.adapters.torch.process_group import has_peers
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 
+_LOCAL_TYPES = (Tensor, Parameter)
 _DATA_PARALLEL = ("DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel")
 
 
@@ -21,6 +22,8 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 def local_part(tensor: Tensor) -> Tensor:
     """Returns this rank's shard of a DTensor, and any other tensor as it is."""
+    if type(tensor) in _LOCAL_TYPES:
+        return tensor
     if is_dtensor(tensor):
         tensor = tensor._local_tensor
     return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor

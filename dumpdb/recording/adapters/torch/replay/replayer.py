@@ -18,6 +18,7 @@ from dumpdb.recording.adapters.torch import private_api
 from dumpdb.recording.adapters.torch.capture import cuda_graphs
 from dumpdb.recording.adapters.torch.model.sharding import local_part, reshard
 from dumpdb.recording.adapters.torch.process_group import has_peers
+from dumpdb.recording.adapters.torch.replay.module_state_swap import ModuleStateSwap
 from dumpdb.recording.adapters.torch.replay.write_undo import WriteUndoMode
 from dumpdb.recording.adapters.torch.segments import exec_context
 from dumpdb.recording.adapters.torch.segments.entries import (
@@ -28,7 +29,6 @@ from dumpdb.recording.adapters.torch.segments.entries import (
     SavedGradients,
     TensorSlot,
 )
-from dumpdb.recording.adapters.torch.segments.module_state import ModuleStateSwap
 from dumpdb.recording.adapters.torch.segments.parameter_attributes import tensor_at
 from dumpdb.recording.adapters.torch.segments.program_rngs import ProgramRngs
 from dumpdb.recording.adapters.torch.segments.segment_data import describe_feeds

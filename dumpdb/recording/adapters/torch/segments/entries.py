@@ -4,7 +4,7 @@ Their defaults are empty tuples and not lists, since each long-lived object cost
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
@@ -16,6 +16,7 @@ from dumpdb.recording.adapters.torch.segments.data_origins import DataOrigin
 from dumpdb.recording.adapters.torch.segments.exec_context import ExecContext
 from dumpdb.recording.trace.ops import Frame
 
+TENSOR_HOLDERS = ("_parameters", "_buffers")  # The dictionaries in which a module keeps its variables.
 BatchPosition = tuple[int | None, int | None]  # An epoch and a batch.
 ParameterState = tuple[weakref.ref[Tensor], dict[str, Any]]  # A parameter, and its Python attributes at a call.
 
@@ -27,15 +28,14 @@ class TensorSlot:
     Entries refer to slots, so that they do not keep the program's tensors alive.
     """
 
-    name: str | None = None
     requires_grad: bool = False
+    uses_data: bool = True  # False if it is computed only from variables and from literals in the program.
+    # The name and stack of its call, and which output it is.
+    produced_by: tuple[str, Sequence[Frame], int] | None = None
+    name: str | None = None
     origin: DataOrigin | None = None  # For data from outside.
     variable: Variable | None = None  # Set if an optimizer later turns out to train the tensor.
-    uses_data: bool = True  # False if it is computed only from variables and from literals in the program.
     device: Any = None  # Of a tensor from outside, since its copy is kept on the host.
-    produced_by: tuple[str, Sequence[Frame], int] | None = (
-        None  # The name and stack of its call, and which output it is.
-    )
 
     @property
     def batch_position(self) -> BatchPosition | None:
@@ -59,6 +59,12 @@ class ModuleState:
     owner: Any
     attributes: dict[str, Any]
     frozen: Sequence[Tensor] = ()  # The module's variables that require no gradient.
+
+    @property
+    def parameters(self) -> Iterable[Any]:
+        """The module's own parameters. A script module shows none."""
+        holder = self.attributes.get("_parameters")
+        return holder.values() if type(holder) is dict else ()
 
 
 @dataclass(eq=False, slots=True)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dumpdb.recording.adapters.torch import private_api
-from dumpdb.recording.adapters.torch.segments import device_rngs
+from dumpdb.recording.adapters.torch.segments import device_rngs, host_rngs
 from dumpdb.recording.hooks.patching import Patches
 
 _DEVICES = ("cpu", "cuda", "xpu", "mps")
@@ -25,7 +25,7 @@ class RngState(NamedTuple):
     @classmethod
     def now(cls, with_python: bool) -> "RngState":
         """Saves the state of PyTorch's generators, and with `with_python` also of Python's and NumPy's."""
-        python_and_numpy = (random.getstate(), np.random.get_state()) if with_python else None
+        python_and_numpy = host_rngs.current() if with_python else None
         return cls(torch.get_rng_state(), device_rngs.restorers(), python_and_numpy)
 
     def restore(self) -> None:
@@ -54,11 +54,11 @@ class ExecContext(NamedTuple):
 
     @classmethod
     def now(cls, rng_state: RngState | None = None) -> "ExecContext":
-        autocasts: tuple[tuple[str, torch.dtype], ...] = ()
-        if private_api.is_autocasting():
-            devices = filter(torch.is_autocast_enabled, _DEVICES)
-            autocasts = tuple((device, torch.get_autocast_dtype(device)) for device in devices)
-        return cls(torch.is_grad_enabled(), autocasts, rng_state)
+        has_grad = torch.is_grad_enabled()
+        if not private_api.is_autocasting():
+            return cls(has_grad, (), rng_state) if rng_state else _USUAL_CONTEXTS[has_grad]
+        devices = filter(torch.is_autocast_enabled, _DEVICES)
+        return cls(has_grad, tuple((device, torch.get_autocast_dtype(device)) for device in devices), rng_state)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -70,6 +70,9 @@ class ExecContext(NamedTuple):
             if self.rng_state:
                 self.rng_state.restore()
             yield
+
+
+_USUAL_CONTEXTS = {has_grad: ExecContext(has_grad) for has_grad in (False, True)}  # Shared by most entries.
 
 
 @contextmanager

@@ -6,8 +6,9 @@ Nothing here keeps a model alive: parameters are held weakly, and objects, which
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
+from itertools import compress, repeat
 from operator import is_
 from typing import Any
 
@@ -30,11 +31,12 @@ class ParameterAttributes:
     def __init__(self) -> None:
         self._latest: WeakIdDict[dict[str, Any]] = WeakIdDict()  # Reused while nothing changes, as is usual.
 
-    def save(self, tensors: Iterable[Tensor | None]) -> list[ParameterState]:
+    def save(self, tensors: Sequence[Tensor | None]) -> list[ParameterState]:
         """Returns the attributes of those tensors that are parameters and have any."""
         states = []
-        for tensor in tensors:
-            if type(tensor) is Parameter and (attributes := tensor.__dict__):
+        for tensor in compress(tensors, map(getattr, tensors, repeat("__dict__"), repeat(None))):  # Most have none.
+            if type(tensor) is Parameter:
+                attributes = tensor.__dict__
                 saved = self._latest.get(tensor)
                 if not (
                     saved and saved.keys() == attributes.keys() and all(map(is_, saved.values(), attributes.values()))

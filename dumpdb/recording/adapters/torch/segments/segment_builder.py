@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Container, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,11 +19,10 @@ from dumpdb.recording.adapters.torch.tensors.host_copies import copy_to_host, wa
 from dumpdb.recording.adapters.torch.tensors.tensor_checks import is_freed, is_plain, size_of
 from dumpdb.recording.adapters.torch.weak_id_dict import WeakIdDict
 
-# Estimates of the memory that Python's objects take.
-_ENTRY_BYTES = 1000
-_MODULE_STATE_BYTES = 700
+_ENTRY_BYTES = 1000  # An estimate of the memory that an entry's objects take.
 _ALWAYS_COPIED_BYTES = 1_000_000  # A larger tensor is copied again only when its version counter has changed.
 _RECENT_SEGMENTS = 8
+_uses_data = attrgetter("uses_data")
 _UNSEEN_PRODUCER = "a gradient passes through a tensor that the recorder did not see being computed"
 
 
@@ -59,6 +59,9 @@ class SegmentBuilder:
         self._history = history
         self.data = LoadedData(self.segment.given)
         self._slots: WeakIdDict[TensorSlot] = WeakIdDict()
+        self.slot_of = self._slots.get  # Returns a tensor's slot, or None.
+        # Each module or optimizer's state, with what was last saved of it, by its id.
+        self.saved_states: dict[int, tuple[object, Any]] = {}
         # For each input from outside that has a graph: the builder of the segment that computed it, if known.
         self._producers: dict[TensorSlot, SegmentBuilder | None] = {}
 
@@ -70,8 +73,12 @@ class SegmentBuilder:
         """Returns whether this segment has used or computed a tensor, or the tensor is part of a batch."""
         return self.has(tensor) or bool((origin := self._history.origins.get(tensor)) and origin.is_in_step)
 
-    def slot_of(self, tensor: Tensor) -> TensorSlot | None:
-        return self._slots.get(tensor)
+    def saved_state_of(self, owner: object) -> Any:
+        """Returns what this segment or a recent one has last put into `saved_states` for an object, or None."""
+        for builder in (self, *self._history.builders):
+            if found := builder.saved_states.get(id(owner)):
+                return found[1]
+        return None
 
     def output_slot_of(self, tensor: Tensor) -> TensorSlot | None:
         """Returns a tensor's slot if this segment computed the tensor, and otherwise None."""
@@ -105,19 +112,24 @@ class SegmentBuilder:
 
         `is_container` is for an output such as new zeros, which the program may fill with data later.
         """
+        segment = self.segment
         self.add(call)
         if rng_state := call.exec_context.rng_state:
-            self.segment.size += rng_state.cpu.nbytes + _MODULE_STATE_BYTES * len(call.module_states)
-        uses_data = is_container or bool(call.module_states) or any(slot.uses_data for slot in call.inputs)
+            segment.size += rng_state.cpu.nbytes
+        uses_data = is_container or bool(call.module_states) or any(map(_uses_data, call.inputs))
         for slot in call.written:
             slot.uses_data |= uses_data
         name = call.name
-        call.outputs = slots = []
+        slots: list[TensorSlot | None] = []
+        call.outputs = slots
+        is_differentiable = False
         for index, tensor in enumerate(outputs):
-            slots.append(
-                None if tensor is None else self._new_output_slot(tensor, uses_data, (name, call.stack, index))
-            )
-        self.segment.differentiable_calls += any(slot and slot.requires_grad for slot in slots)
+            if tensor is None:
+                slots.append(None)
+            else:
+                slots.append(slot := self._new_output_slot(tensor, uses_data, (name, call.stack, index)))
+                is_differentiable |= slot.requires_grad
+        segment.differentiable_calls += is_differentiable
 
     def add_side_output(self, tensor: Tensor) -> TensorSlot:
         """Returns a slot for a tensor that a call has computed, and has not returned."""
@@ -154,7 +166,7 @@ class SegmentBuilder:
         return self.segment
 
     def _new_output_slot(self, tensor: Tensor, uses_data: bool = True, produced_by: Any = None) -> TensorSlot:
-        slot = TensorSlot(requires_grad=tensor.requires_grad, uses_data=uses_data, produced_by=produced_by)
+        slot = TensorSlot(tensor.requires_grad, uses_data, produced_by)
         if not tensor.ndim:
             self._history.uses_data.put(tensor, uses_data)
         self._slots.put(tensor, slot)
@@ -175,7 +187,7 @@ class SegmentBuilder:
         origin = history.origins.get(tensor)
         loaded = origin and origin.loaded
         producer = None if loaded else self._find_producer(tensor, has_graph)
-        slot = (producer and producer.output_slot_of(tensor)) or TensorSlot(requires_grad=tensor.requires_grad)
+        slot = (producer and producer.output_slot_of(tensor)) or TensorSlot(tensor.requires_grad)
         if not slot.produced_by and (uses_data := history.uses_data.get(tensor)) is not None:
             slot.uses_data = uses_data
             slot.name = "scalar" if uses_data else None

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from itertools import compress
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +14,7 @@ from dumpdb.recording.adapters.torch import private_api
 Key = TypeVar("Key", bound=Hashable)
 
 _HALF_PRECISION = {torch.float16, torch.bfloat16}  # Their norms are computed in float32.
+_dtype_and_device = attrgetter("dtype", "device")
 
 
 class DeviceReads:
@@ -51,14 +54,15 @@ class DeviceReads:
         order: float = 2,
     ) -> None:
         """Passes the norms of tensors to `receive` by their keys, in one call for each dtype and device."""
-        groups: dict[tuple[Any, Any], tuple[list[Key], list[Tensor]]] = {}
-        for key, tensor in zip(keys, tensors, strict=True):
-            group_keys, group_tensors = groups.setdefault((tensor.dtype, tensor.device), ([], []))
-            group_keys.append(key)
-            group_tensors.append(tensor)
-        for (dtype, _), (group_keys, group_tensors) in groups.items():
-            norms = private_api.norms(group_tensors, order, dtype=torch.float32 if dtype in _HALF_PRECISION else None)
-            self.add(torch.stack(norms), partial(_pass_by_keys, group_keys, receive))
+        kinds = list(map(_dtype_and_device, tensors))
+        for kind in dict.fromkeys(kinds):
+            is_of_kind = list(map(kind.__eq__, kinds))
+            its_keys, dtype = list(compress(keys, is_of_kind)), torch.float32 if kind[0] in _HALF_PRECISION else None
+            norms = private_api.norms(list(compress(tensors, is_of_kind)), order, dtype=dtype)
+            if norms[0].is_cpu:
+                self.then(partial(_pass_by_keys, its_keys, receive, list(map(Tensor.item, norms))))
+            else:
+                self.add(torch.stack(norms), partial(_pass_by_keys, its_keys, receive))
 
     def then(self, callback: Callable[[], Any]) -> None:
         """Calls `callback` once all numbers that were added before have arrived."""

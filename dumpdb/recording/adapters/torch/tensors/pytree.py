@@ -5,7 +5,7 @@ and takes two to nine times as long on the arguments of an op.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 _ATOMIC_TYPES = {type(None), bool, int, float, str, slice, type(...), torch.dtype, torch.device, torch.Size, range}
 # These are never searched: they are large, and hold no inputs of a call.
 OPAQUE_TYPES = (ModuleType, torch.optim.Optimizer, torch.utils.data.Dataset, torch.utils.data.DataLoader)
+_SEQUENCES = (tuple, list)
 _DEEPEST_OBJECT = 3  # How many objects deep attributes are followed. Containers do not count.
 _LONGEST_PLAIN_LIST = 64  # A longer list that starts with a number or a string is assumed to contain no tensors.
 
@@ -26,16 +27,28 @@ def map_leaves(value: Any, leaf: type, change: Callable[[Any], Any], depth: int 
     Lists, arrays and torch generators are copied too, since a call may change them.
     """
     kind = type(value)
+    if kind is tuple or kind is list:
+        if len(value) > _LONGEST_PLAIN_LIST and type(value[0]) in _ATOMIC_TYPES:
+            return value[:]
+        items = []
+        for item in value:
+            if type(item) is leaf:
+                items.append(change(item))
+            else:
+                items.append(item if type(item) in _ATOMIC_TYPES else map_leaves(item, leaf, change, depth))
+        return kind(items)
+    if kind is dict:
+        duplicate = value.copy()
+        for key, item in value.items():
+            if type(item) is leaf:
+                duplicate[key] = change(item)
+            elif type(item) not in _ATOMIC_TYPES:
+                duplicate[key] = map_leaves(item, leaf, change, depth)
+        return duplicate
     if kind in _ATOMIC_TYPES:
         return value
     if isinstance(value, leaf):
         return change(value)
-    if kind is tuple or kind is list:
-        if len(value) > _LONGEST_PLAIN_LIST and type(value[0]) in _ATOMIC_TYPES:
-            return value[:]
-        return kind([map_leaves(item, leaf, change, depth) for item in value])
-    if kind is dict:
-        return {key: map_leaves(item, leaf, change, depth) for key, item in value.items()}
     if isinstance(value, tuple):
         items = [map_leaves(item, leaf, change, depth) for item in value]
         return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
@@ -82,22 +95,25 @@ def _map_object(value: Any, leaf: type, change: Callable[[Any], Any], depth: int
     return duplicate
 
 
-def leaves(value: Any, leaf: type = Tensor, depth: int = 0) -> list[Any]:
+def leaves(value: Any, leaf: type = Tensor) -> list[Any]:
     """Returns all objects of the type `leaf` inside `value`, in order."""
-    if isinstance(value, leaf):
-        return [value]
-    if type(value) in _ATOMIC_TYPES:
-        return []
-    if isinstance(value, tuple | list):
-        is_plain = len(value) > _LONGEST_PLAIN_LIST and type(value[0]) in _ATOMIC_TYPES
-        parts: Any = () if is_plain else value
-    elif isinstance(value, dict):
-        parts = value.values()
-    elif _is_graph(type(value)):
-        parts = [store._mapping for store in value.stores]
-    elif depth == _DEEPEST_OBJECT or callable(value) or isinstance(value, (Tensor, *OPAQUE_TYPES)):
-        return []
-    else:
-        parts = getattr(value, "__dict__", {}).values()
-        depth = depth + 1
-    return [found for part in parts for found in leaves(part, leaf, depth)]
+    return [value] if isinstance(value, leaf) else _add_leaves([], (value,), leaf, 0)
+
+
+def _add_leaves(found: list[Any], values: Iterable[Any], leaf: type, depth: int) -> list[Any]:
+    """Appends the leaves inside `values` to `found`, and returns that. It calls itself only for containers."""
+    for value in values:
+        if isinstance(value, leaf):
+            found.append(value)
+        elif type(value) in _ATOMIC_TYPES:
+            continue
+        elif isinstance(value, _SEQUENCES):
+            if len(value) <= _LONGEST_PLAIN_LIST or type(value[0]) not in _ATOMIC_TYPES:
+                _add_leaves(found, value, leaf, depth)
+        elif isinstance(value, dict):
+            _add_leaves(found, value.values(), leaf, depth)
+        elif _is_graph(type(value)):
+            _add_leaves(found, [store._mapping for store in value.stores], leaf, depth)
+        elif not (depth == _DEEPEST_OBJECT or callable(value) or isinstance(value, (Tensor, *OPAQUE_TYPES))):
+            _add_leaves(found, getattr(value, "__dict__", {}).values(), leaf, depth + 1)
+    return found
