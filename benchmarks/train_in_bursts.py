@@ -35,6 +35,15 @@ def tiny():
     return model, np.random.rand(32, 16).astype("float32")
 
 
+# Each model with its steps per execution.
+MODELS = {
+    "transformer": (transformer, 1),
+    "mobilenet": (mobilenet, 1),
+    "tiny": (tiny, 1),
+    "tiny, 25 steps per execution": (tiny, 25),
+}
+
+
 class Clock(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs=None):
         if batch % steps:
@@ -51,8 +60,11 @@ if watcher == "check_numerics":
 elif watcher == "debugger_v2":
     tf.debugging.experimental.enable_dump_debug_info(sys.argv[5], "FULL_HEALTH", circular_buffer_size=-1)
 keras.utils.set_random_seed(0)
-model, inputs = {"transformer": transformer, "mobilenet": mobilenet, "tiny": tiny}[name]()
-model.compile("adam", "sparse_categorical_crossentropy", jit_compile=compiler == "xla")
+build, steps_per_execution = MODELS[name]
+model, inputs = build()
+model.compile(
+    "adam", "sparse_categorical_crossentropy", jit_compile=compiler == "xla", steps_per_execution=steps_per_execution
+)
 labels = np.random.randint(10, size=(64, len(inputs)))  # They change, so that the gradients never die away.
 batches = tf.data.Dataset.from_tensor_slices((np.stack([inputs] * len(labels)), labels)).repeat()
 model.fit(batches, steps_per_epoch=10**9, shuffle=False, verbose=0, callbacks=[Clock()])

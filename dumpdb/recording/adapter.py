@@ -142,6 +142,8 @@ class StepMetrics:
     inherits_bad_gradient: bool = False  # The program has not cleared the bad gradients of the step before.
     is_provisional: bool = False  # The sizes of the updates are filled into `values` before the next segment ends.
     needs_snapshot: bool = False  # The variables may have changed in a way that a replay would not repeat.
+    # Later segments have run too, so no snapshot can be taken now. This one's numbers are all finite.
+    is_behind_variables: bool = False
 
 
 class Isolation(Enum):
@@ -312,6 +314,12 @@ class Sink(Protocol):
     @property
     def ends_with_update(self) -> bool:
         """Whether the process is to end with this step's update, as under `dumpdb replay`."""
+
+    def steps_without_checks(self, trains: bool) -> int:
+        """Returns how many steps, or batches of an evaluation, may run before the first of them is handed over.
+
+        The adapter must still end such a series at a segment with a number that is not finite.
+        """
 
     def new_trace(self) -> Trace:
         """Returns an empty trace, for a step that `wants_trace` asks for and that must be measured as it runs."""

@@ -7,6 +7,7 @@ It only observes. The one way in which it acts on the job is to stop it, and onl
 """
 
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
@@ -160,6 +161,14 @@ class Recorder:
     def ends_with_update(self) -> bool:
         return bool(self.injection and self.injection.may_end_at_update)
 
+    def steps_without_checks(self, trains: bool) -> int:
+        if self.may_stop or self.injection:
+            return 0
+        if not trains:
+            return sys.maxsize
+        chosen = (max(span.start, self.steps) for span in self._settings.chosen_steps if span.stop > self.steps)
+        return min(self._next_survey, *chosen, sys.maxsize) - self.steps
+
     def new_trace(self) -> Trace:
         return self._investigator.trace_for_chosen_step()
 
@@ -279,6 +288,8 @@ class Recorder:
             self._investigator.record_chosen_step(segment, trace)
         self._tracker.update(report)
         self._spikes.update(report)
+        if metrics.is_behind_variables:
+            return
         is_snapshot_due = self._buffer.is_snapshot_due() or self.wants_trace or metrics.needs_snapshot
         started = time.perf_counter()
         if is_snapshot_due:

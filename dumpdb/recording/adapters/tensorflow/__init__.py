@@ -12,7 +12,7 @@ tensors; a variable's is that of its resource handle.
     private_api.py      TensorFlow's non-public modules
     capture/            writes ops and calls into segments, and decides where a step ends
     segments/           the entries of a segment
-    functions/          analyses a tf.function, and makes its instrumented copy
+    functions/          analyses a tf.function, makes its instrumented copy, and runs that in a loop
     graph/              questions about graphs and op types
     metrics/            losses, norms and activation statistics
     state/              variables, snapshots, and the last good weights

@@ -76,7 +76,7 @@ class TensorFlowAdapter:
         self.first_rates: dict[int, float] = {}  # Each learning rate at its first update, by the id of its handle.
         self.step_source = TensorFlowStepSource(self.variables, lambda: self.model(), self.first_rates)
         self.other_threads = OtherThreads(sink, guard, _scalar_of)
-        self._calls = CallHandler(guard, sink, self.steps, self.variables, self._weight_of, self.other_threads)
+        self.calls = CallHandler(guard, sink, self.steps, self.variables, self._weight_of, self.other_threads)
         recorder_directory = Path(__file__).parents[2]
         self._hidden = private_api.HiddenFiles(map(str, recorder_directory.rglob("*.py")))
         # Eager ops that are not recorded. Their outputs count as data.
@@ -87,7 +87,7 @@ class TensorFlowAdapter:
         # MirroredStrategy runs each replica in a thread of its own, one at a time.
         self.guard.is_watched_thread = lambda: hasattr(threading.current_thread(), "replica_id")
         context = private_api.context.Context
-        self.patches.replace(context, "call_function", self._calls.wrapper(context.call_function))
+        self.patches.replace(context, "call_function", self.calls.wrapper(context.call_function))
         self.patches.wrap(private_api.execute, "record_gradient", before=self._on_op_recorded_by_tape)
         self.patches.wrap(tf.GradientTape, "__enter__", before=self._on_tape)
         self.patches.wrap(tf.GradientTape, "gradient", after=self._on_gradients)
@@ -101,7 +101,7 @@ class TensorFlowAdapter:
         self._hidden.__enter__()
 
     def detach(self) -> None:
-        self.patches.undo(but="call_function" if self._calls.holds_random_state else None)
+        self.patches.undo(but="call_function" if self.calls.holds_random_state else None)
         if self._on_op in private_api.context.context().op_callbacks:
             private_api.op_callbacks.remove_op_callback(self._on_op)
             self._hidden.__exit__(None, None, None)

@@ -1,10 +1,8 @@
 """Hooks Keras for what TensorFlow does not know: epochs, batches, learning rates, loss scales and input names."""
 
 import inspect
-import itertools
 import re
 import weakref
-from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,6 +15,7 @@ from dumpdb.recording.adapters import layer_lists
 from dumpdb.recording.adapters.keras_support import hook_callbacks, hook_loading, model_of, report_frozen_layers
 from dumpdb.recording.adapters.tensorflow import private_api
 from dumpdb.recording.adapters.tensorflow.adapter import TensorFlowAdapter
+from dumpdb.recording.adapters.tensorflow.capture.executions import ExecutionRunner
 from dumpdb.recording.adapters.tensorflow.detection import is_variable
 from dumpdb.recording.adapters.tensorflow.graph.graph_annotations import UPDATE_COUNT, OptimizerScalar, annotations_of
 from dumpdb.recording.adapters.tensorflow.private_api import Tensor
@@ -143,32 +142,10 @@ class KerasHooks:
         if function in self._traced_here or not _is_made_by_keras(function):
             return
         if model.steps_per_execution > 1 and hasattr(model, "_make_function"):  # An early Keras 3 lacks this method.
-            function = self._step_by_step(function, model.steps_per_execution)
+            adapter = self._adapter
+            function = ExecutionRunner(function, model, adapter.guard, adapter.sink, self._steps, adapter.calls)
             setattr(model, attribute, function)
         self._traced_here.add(function)
-
-    def _step_by_step(self, function: Callable[..., Any], count: int) -> Callable[..., Any]:
-        """Wraps a step function that runs `count` batches at once, so that the recorder sees each batch as a step.
-
-        Given a plain Python iterator in place of a dataset's, Keras calls its compiled step once for each batch.
-        """
-
-        def batches(iterator: Iterator[Any], first: Any) -> Iterator[Any]:
-            first_number = self._steps.batch
-            for number, batch in enumerate(itertools.chain([first], itertools.islice(iterator, count - 1))):
-                self._steps.batch = None if first_number is None else first_number + number
-                yield batch
-
-        def stepping(iterator: Iterator[Any]) -> Any:
-            try:
-                if not self._adapter.guard.is_open or not hasattr(iterator, "get_next_as_optional"):
-                    return function(iterator)
-                return function(batches(iterator, next(iterator)))
-            except BaseException as error:
-                hide_frame(error)
-                raise
-
-        return stepping
 
     def _before_update(self, optimizer: Any, *_: Any, **__: Any) -> None:
         """Measures the optimizer's count of updates, and its learning rate if that is a variable or a schedule."""

@@ -19,6 +19,7 @@ from tensorflow.python.data.ops.optional_ops import _OptionalImpl as Optional
 from tensorflow.python.data.util import structure
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.core import _FallbackException as FallbackError
+from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError, partitioned_call_op
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework import constant_op, op_callbacks, op_def_registry
@@ -32,6 +33,7 @@ __all__ = [
     "EagerTensor",
     "FallbackError",
     "Function",
+    "InterpolateRuntimeError",
     "Optional",
     "OwnedIterator",
     "ResourceVariable",
@@ -60,6 +62,16 @@ def run_op(op_type: str, inputs: Sequence[Tensor], attributes: Sequence[Any] = (
     `attributes` alternate between names and values.
     """
     return execute.quick_execute(op_type, count, list(inputs), tuple(attributes) or None, context.context()) or []
+
+
+def add_call_op(name: str | bytes, like: Any, inputs: Sequence[Tensor], dtypes: Sequence[DType]) -> Operation:
+    """Adds a call of a registered function to the current graph, with the options of the AtomicFunction `like`."""
+    options = context.context().function_call_options.as_attrs()
+    must_compile = like.cached_definition.attr.get("_XlaMustCompile")
+    types = [dtype.as_datatype_enum for dtype in dtypes]
+    return partitioned_call_op(
+        name, inputs, True, types, options["config_proto"], options["executor_type"], must_compile
+    )
 
 
 def copy_op(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -1,10 +1,9 @@
 """Intercepts each eager call of a tf.function, and runs the function's instrumented copy in its place."""
 
-import re
 import sys
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import tensorflow as tf
 from dumpdb.recording.adapter import MetricKey, Sink
 from dumpdb.recording.adapters.tensorflow import private_api
 from dumpdb.recording.adapters.tensorflow.capture.steps import StepTracker
-from dumpdb.recording.adapters.tensorflow.functions.instrumentation import INSTRUMENTED_SUFFIX
+from dumpdb.recording.adapters.tensorflow.functions.instrumentation import remove_suffix_from
 from dumpdb.recording.adapters.tensorflow.functions.watched_function import WatchedFunction
 from dumpdb.recording.adapters.tensorflow.graph.graph_annotations import Weight
 from dumpdb.recording.adapters.tensorflow.graph.op_kinds import OpKind, kind_of
@@ -40,6 +39,14 @@ class _RunningCall(NamedTuple):
     is_live: bool  # Whether it runs op by op and is traced as it runs, since it could not be replayed.
 
 
+class SeenCall(NamedTuple):
+    """A recorded call that has returned."""
+
+    function: WatchedFunction
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+
+
 class CallHandler:
     """Keeps a WatchedFunction for each function that the program calls, and reports each call to the StepTracker."""
 
@@ -59,6 +66,7 @@ class CallHandler:
         self._weight_of = weight_of
         self._other_threads = other_threads
         self._functions: dict[bytes, WatchedFunction] = {}  # By the names under which TensorFlow registers them.
+        self._seen: list[SeenCall] | None = None  # Set within `noting_calls`.
 
     @property
     def holds_random_state(self) -> bool:
@@ -67,6 +75,15 @@ class CallHandler:
         The original function would draw its random numbers again from the start.
         """
         return any(function.instrumented and not function.is_pure for function in self._functions.values())
+
+    @contextmanager
+    def noting_calls(self) -> Iterator[list[SeenCall]]:
+        """Yields a list that receives the calls which are recorded within a block."""
+        self._seen = seen = list[SeenCall]()
+        try:
+            yield seen
+        finally:
+            self._seen = None
 
     def wrapper(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """Returns the replacement for `Context.call_function`, through which TensorFlow runs every function."""
@@ -91,14 +108,16 @@ class CallHandler:
                     else:
                         outputs = original(context, name, tensor_inputs, num_outputs) or []
             except BaseException as error:
-                if isinstance(error, tf.errors.OpError):  # Its message must name the program's own function.
-                    error._message = re.sub(INSTRUMENTED_SUFFIX + "[0-9]+", "", error.message)
+                if isinstance(error, tf.errors.OpError):
+                    remove_suffix_from(error)
                 if running:
                     guard.run(self._steps.fail_call, running.function, running.keys, error)
                 hide_frame(error)
                 raise
             if running:
                 own, added = outputs[:num_outputs], outputs[num_outputs:]
+                if self._seen is not None:
+                    self._seen.append(SeenCall(running.function, tensor_inputs, own))
                 guard.run(self._steps.end_call, running.function, running.keys, tensor_inputs, own, added)
             return outputs[:num_outputs] or None
 

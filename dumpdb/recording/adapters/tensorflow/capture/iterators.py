@@ -52,7 +52,7 @@ class IteratorWatcher:
     def attach(self, patches: Patches) -> None:
         """Hooks the two ways to take a batch: `next`, and `get_next_as_optional` as in Keras's `fit`."""
         patches.wrap(private_api.OwnedIterator, "_create_iterator", after=self._on_iterator)
-        patches.wrap(private_api.OwnedIterator, "_next_internal", after=self._on_next)
+        patches.wrap(private_api.OwnedIterator, "_next_internal", after=self.on_batch)
         patches.wrap(private_api.OwnedIterator, "get_next_as_optional", after=self._on_optional)
         patches.wrap(private_api.Optional, "get_value", after=self._on_value)
 
@@ -78,10 +78,11 @@ class IteratorWatcher:
         self._optional = (id(optional), dataset_pass) if dataset_pass else None
 
     def _on_value(self, batch: Any, optional: Any, *_: Any, **__: Any) -> None:
-        self._on_next(batch, optional)
+        self.on_batch(batch, optional)
         self._optional = None
 
-    def _on_next(self, batch: Any, source: Any) -> None:
+    def on_batch(self, batch: Any, source: Any) -> None:
+        """Notes a batch that an iterator or an optional has given."""
         if dataset_pass := self.pass_of(source):
             if not dataset_pass.count:
                 dataset_pass.location = self._stack_at(sys._getframe())

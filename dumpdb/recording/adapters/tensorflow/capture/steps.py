@@ -114,6 +114,7 @@ class StepTracker:
         self.has_begun = False
         # The sites of the segment's ops, by the ids of their tuples of attributes. See OpSiteFinder.find.
         self.sites_by_attributes: dict[int, tuple[Any, OpSite]] = {}
+        self.is_behind_variables = False  # Set while it is told of steps that later ones have already followed.
         self._sink = sink
         self._variables = variables
         self._untrained = untrained
@@ -126,6 +127,13 @@ class StepTracker:
     def made(self) -> Container[int]:
         """The ids of the tensors that the open segment has computed."""
         return self._builder.segment.made
+
+    @property
+    def has_whole_snapshot(self) -> bool:
+        """Whether the latest snapshot holds all variables, and so serves for many steps."""
+        snapshots = self._variables.snapshots
+        latest = snapshots.latest
+        return bool(latest and not (latest.is_partial or latest.omits_optimizer or snapshots.is_outdated))
 
     def _reset_step(self) -> None:
         self.metrics = EagerMetricOps()
@@ -443,6 +451,7 @@ class StepTracker:
             found = self._survey(activation_rows, metrics)
             metrics.keys = (*metrics.keys, *found)
             metrics.values = np.append(metrics.values, list(found.values()))
+        metrics.is_behind_variables = self.is_behind_variables
         metrics.evaluates = self.batch is not None and bool(metrics.keys)
         metrics.needs_snapshot |= bool(segment.unreplayable_reason) or (trains and self._sink.must_stop_soon())
         self._sink.on_segment(segment, metrics, trace)

@@ -7,6 +7,7 @@ weight's old value while that weight is written, or TensorFlow would copy it.
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from dumpdb.recording.adapters.tensorflow.metrics.step_metrics import MetricOps
 from dumpdb.recording.adapters.tensorflow.private_api import DType, Operation, Tensor
 from dumpdb.recording.adapters.tensorflow.state.rescue import Rescue
 
-INSTRUMENTED_SUFFIX = "_watched"  # A copy's name is the original's, this suffix and a serial number.
+_SUFFIX = "_watched"  # A copy's name is the original's, this suffix and a serial number.
 _REGROUPED_OPS = ("Add", "AddN", "AddV2", "Mul", "RealDiv", "Sub")  # Grappler may regroup chains of these.
 _REMOVABLE_OPS = ("Identity", "Reshape", "Sum")  # Grappler removes these if they keep their input's shape.
 _MIN_SAMPLE_SIZE = 1024
@@ -279,7 +280,7 @@ class FunctionInstrumenter(MetricOps):
         for name, operand in list(self._definition.ret.items()):
             self._definition.ret[name] = constants.get(operand, operand)
 
-    def register(self) -> InstrumentedFunction | None:
+    def register(self, is_nested: bool = False) -> InstrumentedFunction | None:
         """Registers the copy with TensorFlow. Returns None if it would have no more outputs than the original."""
         metric_keys, vector = self.gathered()
         outputs: list[tuple[Tensor, DType]] = [(operand, dtype) for _, operand, dtype in self._saved]
@@ -291,7 +292,9 @@ class FunctionInstrumenter(MetricOps):
         for number, (operand, dtype) in enumerate(outputs):
             signature.output_arg.add(name=f"dumpdb_{number}", type=dtype.as_datatype_enum)
             self._definition.ret[f"dumpdb_{number}"] = self.op("Identity", [operand, *self._rescues], T=dtype)
-        signature.name += f"{INSTRUMENTED_SUFFIX}{next(_serials)}"
+        if not is_nested:  # In a StepLoop it is then optimized by itself, and rounds as it does in a replay.
+            self._definition.attr["_noinline"].b = True
+        signature.name += f"{_SUFFIX}{next(_serials)}"
         private_api.context.context().add_function_def(self._definition)
         self._registered.append(signature.name)
         paths = [path for path, _, _ in self._saved]
@@ -301,7 +304,7 @@ class FunctionInstrumenter(MetricOps):
         """Redirects a nested call to an instrumented copy of its function, and passes the added outputs on."""
         node = self._nodes[op.name]
         callee = self._graph._get_function(node.attr["f"].func.name)
-        inner = FunctionInstrumenter(callee, self._registered).register()
+        inner = FunctionInstrumenter(callee, self._registered).register(is_nested=True)
         if not inner:
             return
         first = len(node.attr["Tout"].list.type)
@@ -323,6 +326,11 @@ class FunctionInstrumenter(MetricOps):
 def result_subject(graph: Any, position: int) -> str:
     """Names a scalar that a function returns. A function that is traced anew keeps its name."""
     return f"result at {graph.name}:{position}"
+
+
+def remove_suffix_from(error: tf.errors.OpError) -> None:
+    """Makes an error's message name the program's own function in place of its instrumented copy."""
+    error._message = re.sub(_SUFFIX + "[0-9]+", "", error.message)
 
 
 def _control_input(operand: str) -> str:

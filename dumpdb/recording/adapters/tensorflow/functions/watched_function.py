@@ -46,8 +46,8 @@ class WatchedFunction:
         `owner` is its ConcreteFunction, which dismantles the graph when it is garbage-collected.
         """
         graph = function.graph
-        self.graph = weakref.ref(graph)
-        self.owner = weakref.ref(owner)
+        self.graph: Callable[[], Any] = weakref.ref(graph)
+        self.owner: Callable[[], Any] = weakref.ref(owner)
         self.name: bytes = function.name
         self.is_compiled = graph_queries.must_compile(function.cached_definition.attr)  # By XLA.
         self.output_count = len(function.cached_definition.signature.output_arg)

@@ -293,9 +293,19 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
 
         @private_api.never_compiled
         def wrapper(distribution: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():  # It inlines this function, and can do so only if the closure has just functions.
+                return original(distribution, *args, **kwargs)
+            try:
+                return run(distribution, args, kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+
+        @private_api.never_compiled
+        def run(distribution: Any, args: Any, kwargs: Any) -> Any:
             call = entry = None
             try:
-                if is_dynamo_compiling() or not ((op := ops.get(type(distribution))) and self._is_listening()):
+                if not ((op := ops.get(type(distribution))) and self._is_listening()):
                     return original(distribution, *args, **kwargs)
                 self._enter(call := _OutermostCall())
                 operands = (vars(distribution).copy(), *args)
