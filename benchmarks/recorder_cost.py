@@ -13,12 +13,8 @@ import dumpdb
 from benchmarks.processes import PROJECT, require
 
 KERAS_PROGRAM = PROJECT / "benchmarks" / "train_in_bursts.py"
-KERAS_BURSTS = {
-    "transformer": 8,
-    "mobilenet": 4,
-    "tiny": 250,
-    "tiny, 25 steps per execution": 1000,
-}  # The steps of a burst.
+# The steps of a burst.
+KERAS_BURSTS = {"transformer": 8, "mobilenet": 4, "tiny": 250, "tiny, 25 steps per execution": 1000}
 KERAS_WATCHERS = {"check_numerics": "`enable_check_numerics`", "debugger_v2": "Debugger V2"}
 TORCH_PROGRAM = PROJECT / "benchmarks" / "train_torch_in_bursts.py"
 TORCH_BURSTS = {

@@ -15,6 +15,7 @@ from dumpdb.recording.adapters.tensorflow.capture.calls import CallHandler, Seen
 from dumpdb.recording.adapters.tensorflow.capture.steps import StepTracker
 from dumpdb.recording.adapters.tensorflow.functions.step_loop import MOST_STEPS, LoopedStep, StepLoop, can_loop
 from dumpdb.recording.adapters.tensorflow.private_api import Tensor
+from dumpdb.recording.hooks import signals
 from dumpdb.recording.hooks.guard import HookGuard
 from dumpdb.recording.hooks.patching import hide_frame
 
@@ -111,9 +112,17 @@ class ExecutionRunner:
     def _run_in_loop(self, iterator: Any) -> bool:
         """Runs as many batches in a loop as the recorder allows, and returns whether there were any."""
         prepared = self._guard.run(self._prepare_loop, iterator)
-        if not prepared:
-            return False
-        loop, most_steps = prepared
+        try:
+            return bool(prepared) and self._run_and_record(iterator, *prepared)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        finally:
+            if signals.pending:
+                signals.deliver()
+
+    @signals.uninterrupted  # A handler that raised would leave steps in the loop's queue.
+    def _run_and_record(self, iterator: Any, loop: StepLoop, most_steps: int) -> bool:
         error = None
         try:
             with self._guard:
