@@ -1,6 +1,7 @@
 """A bounded cache and a reusable buffer, which readers keep from one file to the next."""
 
 import threading
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TypeVar
 
@@ -21,6 +22,12 @@ class BoundedCache(dict[Key, Value]):
         if len(self) >= self._capacity:
             self.clear()
         super().__setitem__(key, value)
+
+    def add_all(self, keys: Sequence[Key], values: Sequence[Value]) -> None:
+        """Stores a value for each key."""
+        if len(self) + len(keys) > self._capacity:
+            self.clear()
+        self.update(zip(keys, values, strict=True))
 
 
 class ThreadBuffer(threading.local):

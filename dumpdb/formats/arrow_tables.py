@@ -4,7 +4,8 @@ sql/schema.sql says what each column means.
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -35,6 +36,16 @@ class TensorLayout(NamedTuple):
     def identity(self) -> int:
         """Returns the layout's id: a 63-bit hash of its fields, which is the same in every process."""
         return xxhash.xxh3_64_intdigest(json.dumps(self).encode()) >> 1
+
+    def identifier(self) -> Callable[[str, str], int]:
+        """Returns a quick function that gives the id of this layout with another node name and path stem."""
+        before, between, after = (json.dumps(fields)[1:-1] for fields in (self[:1], self[2:4], self[5:]))
+        return lambda node_name, path_stem: (
+            xxhash.xxh3_64_intdigest(
+                f"[{before}, {_quoted(node_name)}, {between}, {_quoted(path_stem)}, {after}]".encode()
+            )
+            >> 1
+        )
 
 
 class Run(NamedTuple):

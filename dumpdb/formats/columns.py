@@ -6,6 +6,7 @@ dump.
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,8 @@ def from_floats(values: NDArray[np.float64], arrow_type: pa.DataType) -> pa.Arra
 
 def from_list(values: Sequence[Any], arrow_type: pa.DataType) -> pa.Array:
     """Converts strings, numbers, flags or lists of them to an Arrow array in which each None becomes NULL."""
+    if values and isinstance(values[0], str) and values[0] == values[-1] and values.count(values[0]) == len(values):
+        return _repeated(values[0], len(values))
     nulls = values.count(None)
     if nulls == len(values):
         return pa.nulls(nulls, arrow_type)
@@ -55,7 +58,16 @@ def from_list(values: Sequence[Any], arrow_type: pa.DataType) -> pa.Array:
 
 def table_of_rows(schema: pa.Schema, rows: Iterable[Sequence[Any]]) -> pa.Table:
     """Builds a table from rows whose values are in the order of the schema."""
-    columns = list(zip(*rows, strict=True)) or [()] * len(schema)
+    return table_of_lists(schema, list(zip(*rows, strict=True)) or [()] * len(schema))
+
+
+def transposed(rows: Sequence[Sequence[Any]], width: int) -> list[list[Any]]:
+    """Returns the columns of rows that have `width` values each."""
+    return [list(map(itemgetter(number), rows)) for number in range(width)]
+
+
+def table_of_lists(schema: pa.Schema, columns: Iterable[Sequence[Any]]) -> pa.Table:
+    """Builds a table from a list of values for each field of the schema."""
     arrays = [from_list(column, field.type) for column, field in zip(columns, schema, strict=True)]
     return pa.Table.from_arrays(arrays, schema=schema)
 
@@ -76,6 +88,12 @@ def table_of_columns(schema: pa.Schema, columns: Mapping[str, NDArray[Any]]) -> 
         return from_floats(values, field.type) if values.dtype.kind == "f" else from_numpy(values, field.type)
 
     return pa.Table.from_arrays([build(field) for field in schema], schema=schema)
+
+
+def _repeated(text: str, count: int) -> pa.Array:
+    encoded = text.encode(errors="backslashreplace")
+    offsets = np.arange(count + 1, dtype=np.int32) * np.int32(len(encoded))
+    return pa.Array.from_buffers(pa.string(), count, [None, pa.py_buffer(offsets), pa.py_buffer(encoded * count)])
 
 
 def _bitmap(flags: NDArray[np.bool_] | None) -> pa.Buffer | None:

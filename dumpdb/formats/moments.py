@@ -14,6 +14,7 @@ from dumpdb.compiled import compiled
 from dumpdb.formats.dtypes import DType, numpy_dtype
 
 Moments = NDArray[np.float64]
+_Integers = Sequence[int] | NDArray[np.int64]
 # Column indices. The first five are counts. The last four cover finite elements only, and are NaN where there are none.
 NAN, POS_INF, NEG_INF, ZERO, FINITE, MIN, MAX, MEAN, STD = range(9)
 WIDTH = 9
@@ -23,9 +24,7 @@ _KERNEL_TYPES = ("float32", "bfloat16", "float16")  # In the order of its enum.
 _CACHED_ELEMENTS = 1 << 16  # As float64, this many stay in a core's cache through all passes.
 
 
-def of_spans(
-    buffer: bytes | bytearray | memoryview, starts: Sequence[int], lengths: Sequence[int], dtype: DType
-) -> Moments:
+def of_spans(buffer: bytes | bytearray | memoryview, starts: _Integers, lengths: _Integers, dtype: DType) -> Moments:
     """Returns the counts, range, mean and std of each tensor in `buffer`, as one row for each.
 
     Each tensor is a span of the buffer. `starts` and `lengths` are in bytes, and no span may be empty.
@@ -38,7 +37,7 @@ def of_spans(
 
 
 def _of_spans_in_numpy(
-    buffer: bytes | bytearray | memoryview, starts: Sequence[int], lengths: Sequence[int], dtype: DType
+    buffer: bytes | bytearray | memoryview, starts: _Integers, lengths: _Integers, dtype: DType
 ) -> Moments:
     view = memoryview(buffer)
     numpy_type = numpy_dtype(dtype)
@@ -52,7 +51,7 @@ def _of_spans_in_numpy(
     # A NumPy call per small tensor would cost more than reading it, so small spans are measured together.
     group: dict[int, memoryview] = {}
     grouped_bytes = 0
-    for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+    for index, (start, length) in enumerate(np.column_stack([starts, lengths]).tolist()):
         span = view[start : start + length]
         if length > step:
             pieces = [measure([span[offset : offset + step]]) for offset in range(0, length, step)]

@@ -72,11 +72,10 @@ class Statistics:
     ) -> None:
         """Measures tensors of one dtype whose elements are in `buffer`. No tensor may be empty."""
         view = memoryview(buffer)
-        begins = starts.tolist()
-        checksums = [checksum(view[start:end]) for start, end in zip(begins, (starts + lengths).tolist(), strict=True)]
-        self.set(rows, checksum=np.array(checksums, np.uint64))
+        spans = map(view.__getitem__, map(slice, starts.tolist(), (starts + lengths).tolist()))
+        self.set(rows, checksum=np.fromiter(map(checksum, spans), np.uint64, len(starts)))
         if dtype.numeric:
-            self.set_moments(rows, moments.of_spans(buffer, begins, lengths.tolist(), dtype))
+            self.set_moments(rows, moments.of_spans(buffer, starts, lengths, dtype))
         else:
             self._set_non_numeric(rows, dtype)
 

@@ -43,12 +43,12 @@ class Graph:
 def read_graph(path: Path, chunk: GraphChunk) -> Graph:
     """Parses the working file of a graph, given any of its chunks. Raises Damaged or OSError."""
     partition = parse_partition(parse("Event", path.read_bytes()).graph_def, chunk.device)
-    is_gated = {DebugWatch(*watch[1:4]): watch.gated_grpc for watch in partition.watches.values()}
+    is_gated = {DebugWatch(*watch[1:4]): watch.gated_grpc for watch in partition.watch_rows()}
     return Graph(
         path,
         chunk.device,
         file_names.graph_file_name(chunk.graph_hash, chunk.time),
-        frozenset(partition.nodes),
+        partition.node_names(),
         partition.constants(),
         frozenset(is_gated),
         sorted(filter(is_gated.__getitem__, is_gated)),

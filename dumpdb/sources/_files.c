@@ -155,17 +155,15 @@ static int read_one(int root, const char *path, Py_ssize_t largest, char *into, 
     return whole;
 }
 
-/* Reads files until the paths end or the buffer may be too small for the next. Returns how many it dealt with.
- * With a negative `largest` it only takes sizes and times. */
+/* Reads files until the paths end or the buffer may be too small for the next. Returns how many it dealt with, and the
+ * bytes of their paths. With a negative `largest` it only takes sizes and times. */
 static PyObject *read_small(PyObject *module, PyObject *arguments) {
     const char *root_path;
-    PyObject *packed;
-    char *path;
-    Py_ssize_t paths_length, largest, count = 0, used = 0;
-    Py_buffer buffer, table;
-    if (!PyArg_ParseTuple(arguments, "ySnw*w*", &root_path, &packed, &largest, &buffer, &table)) return NULL;
-    PyBytes_AsStringAndSize(packed, &path, &paths_length); /* Cannot fail on bytes. */
-    const char *end = path + paths_length;
+    Py_ssize_t largest, count = 0, used = 0;
+    Py_buffer paths, buffer, table;
+    if (!PyArg_ParseTuple(arguments, "yy*nw*w*", &root_path, &paths, &largest, &buffer, &table)) return NULL;
+    const char *first = paths.buf, *path = first, *end = first + paths.len;
+    while (end > first && end[-1]) end--; /* A path that has no end is left out. */
     Py_BEGIN_ALLOW_THREADS
     int root = open_root(root_path);
     for (; path < end && count < table.len / (FACTS * 8) && largest <= buffer.len - used; path += strlen(path) + 1) {
@@ -176,8 +174,8 @@ static PyObject *read_small(PyObject *module, PyObject *arguments) {
     }
     if (root >= 0) close(root);
     Py_END_ALLOW_THREADS
-    PyBuffer_Release(&buffer), PyBuffer_Release(&table);
-    return PyLong_FromSsize_t(count);
+    PyBuffer_Release(&paths), PyBuffer_Release(&buffer), PyBuffer_Release(&table);
+    return Py_BuildValue("nn", count, (Py_ssize_t)(path - first));
 }
 
 static PyMethodDef methods[] = {

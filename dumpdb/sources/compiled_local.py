@@ -28,23 +28,28 @@ def walk(root: str, directories: Sequence[str], enough_files: int) -> tuple[List
 
 def read_small(root: str, paths: Sequence[str], largest: int) -> Iterator[Block]:
     """Reads files of up to `largest` bytes in blocks, as `Source.read_small` does. Blocks reuse the thread's buffer."""
-    while paths:
-        starts, sizes, times = _read(root, paths, min(largest, _BUFFER_BYTES), _buffer.memory)
-        yield Block(paths[: len(starts)], _buffer.memory, starts, sizes, times)
-        paths = paths[len(starts) :]
+    left = memoryview(_pack(paths))
+    done = 0
+    while done < len(paths):
+        left, starts, sizes, times = _read(root, left, len(paths) - done, min(largest, _BUFFER_BYTES), _buffer.memory)
+        yield Block(paths[done : done + len(starts)], _buffer.memory, starts, sizes, times)
+        done += len(starts)
 
 
 def stamps(root: str, paths: Sequence[str]) -> list[FileStamp | None]:
     """Returns the size and modification time of each file, or None for a file that cannot be reached."""
-    _, sizes, times = _read(root, paths, -1, bytearray())
+    _, _, sizes, times = _read(root, memoryview(_pack(paths)), len(paths), -1, bytearray())
     return [None if size == NOT_READ else FileStamp(size, time) for size, time in zip(sizes, times, strict=True)]
 
 
-def _read(root: str, paths: Sequence[str], largest: int, buffer: bytearray) -> list[list[int]]:
-    """Reads files until the buffer is full, and returns three lists: their starts, sizes and modification times."""
-    facts = array("q", bytes(8 * _FACTS * len(paths)))
-    count = files.read_small(os.fsencode(root), _pack(paths), largest, buffer, facts)
-    return [facts[column : _FACTS * count : _FACTS].tolist() for column in range(_FACTS)]
+def _read(
+    root: str, paths: memoryview, most: int, largest: int, buffer: bytearray
+) -> tuple[memoryview, Sequence[int], Sequence[int], Sequence[int]]:
+    """Reads files until the buffer is full. Returns the paths that are left, and the files' starts, sizes and times."""
+    facts = array("q", bytes(8 * _FACTS * most))
+    count, path_bytes = files.read_small(os.fsencode(root), paths, largest, buffer, facts)
+    starts, sizes, times = (facts[column : _FACTS * count : _FACTS] for column in range(_FACTS))
+    return paths[path_bytes:], starts, sizes, times
 
 
 def _pack(paths: Sequence[str]) -> bytes:

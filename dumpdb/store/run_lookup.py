@@ -18,7 +18,7 @@ class RunLookup:
         """`runs` holds the part_id, since and run_id of each run, sorted by the first two."""
         no_run = (0, 0, 0)  # For the tensors of a part that has no runs.
         part_ids, starts, run_ids = np.array([no_run, *runs], np.int64).T
-        self._distinct_starts = np.unique(starts[1:])
+        self._distinct_starts = np.array(sorted({start for _, start, _ in runs}), np.int64)  # np.unique imports much.
         self._part_ids = part_ids
         self._run_ids = run_ids.astype(np.int32)
         self._keys = self._sort_keys(part_ids, starts)

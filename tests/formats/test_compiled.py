@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from dumpdb.formats import moments
 from dumpdb.formats.debugger_v2.decode import records
 from dumpdb.formats.dtypes import DType
-from dumpdb.formats.tfdbg import fingerprint, tensors
+from dumpdb.formats.tfdbg import outlines, tensors
 from dumpdb.sources import compiled_local
 from dumpdb.sources.base import Source
 from dumpdb.sources.local import LocalSource
 from tests.support import PROJECT, PUBLIC_TABLES, contents, ingest, unpacked
 
-KERNELS = [(moments, "kernel"), (fingerprint, "kernel"), (records, "kernel"), (compiled_local, "files")]
+KERNELS = [(moments, "kernel"), (outlines, "kernel"), (records, "kernel"), (compiled_local, "files")]
 built = all(getattr(*kernel) for kernel in KERNELS)
 pytestmark = pytest.mark.skipif(not built and not os.environ.get("CI"), reason="the C modules are not built")
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -86,7 +86,11 @@ def test_walking_and_reading(copy_of, monkeypatch):
     assert (sorted(fast.files), fast.links, fast.failures) == (sorted(slow.files), slow.links, slow.failures)
     assert source.stamps(fast.files) == Source.stamps(source, fast.files)
     (block,), (twin,) = source.read_small(fast.files, 4999), Source.read_small(source, fast.files, 4999)
-    assert (block.starts, block.sizes, block.modified_ns) == (twin.starts, twin.sizes, twin.modified_ns)
+    assert list(map(list, (block.starts, block.sizes, block.modified_ns))) == [
+        twin.starts,
+        twin.sizes,
+        twin.modified_ns,
+    ]
     assert block.buffer.startswith(twin.buffer)
 
 

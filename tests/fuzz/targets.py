@@ -18,7 +18,7 @@ from dumpdb.formats.dtypes import STRING
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.protos import message_class, parse
 from dumpdb.formats.stored_tensor import to_array
-from dumpdb.formats.tfdbg import events, graphs, session_runs, templates, tensors
+from dumpdb.formats.tfdbg import events, graph_columns, graphs, outlines, session_runs, templates, tensor_names, tensors
 from dumpdb.formats.tfdbg import file_names as name_grammar
 from dumpdb.listening.dump_writer import DumpWriter
 from dumpdb.listening.storage import Storage
@@ -49,12 +49,18 @@ def _event(read, content):
     return None
 
 
+def _without_outlines(function, *arguments):
+    with mock.patch.object(outlines, "kernel", None):
+        return function(*arguments)
+
+
 def tensor_event(data):
-    """Checks that a tensor file reads the same with and without cached templates, and in memory as when streamed."""
+    """Checks that a tensor file reads the same with and without templates and outlines, and in memory as streamed."""
     after_others = _read_tensor(data)
     assert _read_tensor(data) == after_others
-    templates._known.clear()
-    assert _read_tensor(data) == after_others
+    for cache in (templates._known, templates._layout_ids, tensors._layout_tables):
+        cache.clear()
+    assert _without_outlines(_read_tensor, data) == after_others
     small = _event(events.read_small_event, data)
     streamed = _event(lambda content: events.read_event(BytesIO(content), len(content)), data)
     with suppress(Damaged):
@@ -76,17 +82,30 @@ def numeric_summary(data):
 
 def file_names(data):
     paths = os.fsdecode(data).split("\n")
-    found = name_grammar.parse_tensor_files(paths)
+    found = tensor_names.parse_tensor_files(paths)
+    numbers = found.names[["timestamp", "collision"]].tolist()
+    assert (
+        _without_outlines(tensor_names.parse_tensor_files, paths).names[["timestamp", "collision"]].tolist() == numbers
+    )
     assert list(found.paths) == list(filter(name_grammar.is_tensor_file, paths))
     assert len(found.paths) + len(found.strays) == len(paths)
-    assert all(0 <= number < 2**63 for number in (*found.timestamps, *found.collisions))
+    assert all(min(pair) >= 0 for pair in numbers)
     table("withdrawn", [(name_grammar.device_of_directory(path), 0) for path in paths]).validate(full=True)
     file_sets.file_set_names(paths)
     metadata = sorted(set(filter(name_grammar.is_metadata, paths)))
     plain(session_runs.read_runs(MemorySource(dict.fromkeys(metadata, b"")), metadata, None, False))
 
 
+def _graph_columns(serialized):
+    try:
+        return graph_columns.decode(serialized)
+    except Damaged as error:
+        return str(error)
+
+
 def graph_file(data):
+    """Checks that a graph decodes the same with and without an outline, and that it gives rows or a problem."""
+    assert _graph_columns(data) == _without_outlines(_graph_columns, data)
     graphs._partitions = graphs._OnceCache()
     for content in (message_class("Event")(graph_def=data).SerializeToString(), data):
         found = plain(session_runs.read_runs(MemorySource({GRAPH: content}), [GRAPH], None, True))

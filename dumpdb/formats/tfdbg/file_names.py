@@ -5,10 +5,8 @@ content (see events.py), not from its name.
 """
 
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import filterfalse
-from typing import NamedTuple
 
 METADATA_PREFIX = "_tfdbg_"
 DEVICE_PREFIX = "_tfdbg_device_"
@@ -35,7 +33,6 @@ CORE_FILE = re.compile(rf"_tfdbg_core_metadata_(?:sessionrun(?P<index>[0-9]{{1,1
 
 # A tensor file is `<stem>_<suffix>`. A stem ends in a slot and a debug op, or names an input or output of a node.
 TIME_SUFFIX = re.compile(_TIME + _COLLISION)
-_PLAIN_SUFFIXES = re.compile(r"(?:[1-9][0-9]{0,17}_)*")
 WATCH_STEM = re.compile(r".+_[0-9]+_Debug[A-Za-z0-9]+", re.DOTALL)
 NODE_IO_STEM = re.compile(r".+[:_](?:in|out)[:_][0-9]+", re.DOTALL)
 
@@ -59,7 +56,8 @@ def is_listener_file(path: str) -> bool:
 
 def split_metadata(paths: list[str]) -> tuple[list[str], list[str]]:
     """Splits paths into two lists: all other files, and the metadata files."""
-    found = [path for path in paths if METADATA_PREFIX in path[path.rfind("/") + 1 :] and is_metadata(path)]
+    candidates = [path for path in paths if path.startswith(METADATA_PREFIX, path.rfind("/") + 1)]
+    found = list(filter(is_metadata, candidates))
     return list(filterfalse(set(found).__contains__, paths)), found
 
 
@@ -73,35 +71,6 @@ def is_tensor_file(path: str) -> bool:
     """Returns whether a path is named like a tensor file, such as `node_0_DebugIdentity_<timestamp>`."""
     stem, _, suffix = path.rpartition("_")
     return bool(TIME_SUFFIX.fullmatch(suffix)) and is_tensor_stem(stem)
-
-
-class TensorFiles(NamedTuple):
-    """The parsed names of tensor files, as four parallel columns, and the paths that are not tensor files."""
-
-    paths: Sequence[str]
-    stems: Sequence[str]
-    timestamps: Sequence[int]
-    collisions: Sequence[int]
-    strays: Sequence[str]
-
-
-def parse_tensor_files(paths: Sequence[str]) -> TensorFiles:
-    """Splits each path `<stem>_<timestamp>[-<collision>]` into its fields. Other paths are returned as `strays`.
-
-    The collision number tells apart the files of one microsecond, and is 0 if the name has none.
-    """
-    stems, _, suffixes = list(zip(*[path.rpartition("_") for path in paths], strict=True)) or [()] * 3
-    # Nearly every batch has no strays and no collisions, which one match can tell.
-    if _PLAIN_SUFFIXES.fullmatch("_".join([*suffixes, ""])) and all(map(is_tensor_stem, stems)):
-        return TensorFiles(paths, stems, list(map(int, suffixes)), [0] * len(paths), [])
-    rows, strays = [], []
-    for path, stem, suffix in zip(paths, stems, suffixes, strict=True):
-        if (match := TIME_SUFFIX.fullmatch(suffix)) and is_tensor_stem(stem):
-            rows.append((path, stem, int(match["time"]), int(match["collision"] or 0)))
-        else:
-            strays.append(path)
-    kept, stems, timestamps, collisions = list(zip(*rows, strict=True)) or [()] * 4
-    return TensorFiles(kept, stems, timestamps, collisions, strays)
 
 
 def is_resource_fork(path: str) -> bool:

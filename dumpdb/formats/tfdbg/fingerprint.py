@@ -2,13 +2,10 @@
 
 import marshal
 
-import numpy as np
 import xxhash
 
-from dumpdb.compiled import compiled
 from dumpdb.formats.protos import parse
-
-kernel = compiled("formats.tfdbg._canonical")
+from dumpdb.formats.tfdbg import outlines
 
 DEBUGGER_PREFIXES = COPY_PREFIX, DEBUG_PREFIX = "__copy_", "__dbg_"
 URL_ATTRIBUTES = (b"\n\x0adebug_urls", b"\n\x0edebug_ops_spec")  # How each begins when serialized.
@@ -17,10 +14,8 @@ _PLAIN_MARSHAL = 2  # Later versions write an object differently if something el
 
 def fingerprint(serialized: bytes | memoryview) -> int:
     """Returns a hash that ignores the order of nodes and attributes, and the directory that the graph dumps into."""
-    if kernel:
-        output = np.empty(len(serialized), np.uint8).data
-        if (length := kernel.canonical(serialized, output)) >= 0:
-            return xxhash.xxh3_128_intdigest(output[:length])
+    if outlines.kernel and (found := outlines.kernel.fingerprint(serialized)) is not None:
+        return int(found)
     nodes = []
     for node in parse("ShallowGraph", bytes(serialized)).node:
         attributes = node.attr[:]

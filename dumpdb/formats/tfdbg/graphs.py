@@ -4,12 +4,15 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
 from dumpdb.caches import BoundedCache
-from dumpdb.formats.arrow_tables import Edge, NodeContext, graph_identity, graph_tables
+from dumpdb.formats.arrow_tables import SCHEMAS, graph_identity
+from dumpdb.formats.columns import table_of_lists, transposed
 from dumpdb.formats.tfdbg.fingerprint import fingerprint
+from dumpdb.formats.tfdbg.object_columns import Columns, columns_of, distinct_in_order, joined, picked, rows_of
 from dumpdb.formats.tfdbg.partitions import Partition, parse_partition
 
 T = TypeVar("T")
@@ -77,26 +80,64 @@ def combine(partitions: Sequence[Partition], disabled_watches: frozenset[str] = 
 
 
 def _combine(partitions: Sequence[Partition], disabled_watches: frozenset[str]) -> CombinedGraph:
-    owners = {(partition.device, name): partition for partition in reversed(partitions) for name in partition.nodes}
-    senders = {}
-    next_iteration_nodes = {}
+    nodes = joined([partition.nodes for partition in partitions])
+    kept = distinct_in_order(nodes["device"], nodes["node_name"])
+    places = np.full(len(nodes["device"]), -1)  # Where each node comes in the graph, or -1 if it is dropped.
+    places[kept] = np.arange(len(kept))
+    nodes = picked(nodes, kept)
+    digests = nodes.pop("digest").tolist()
+
+    edges = _edges(partitions)
+    edge_places = places[edges.pop("node")]
+    order = np.argsort(edge_places, kind="stable")
+    edges = picked(edges, order[edge_places[order] >= 0])
+    edges |= columns_of(len(edges["kind"]), dst_slot=None)
+
+    watches = joined([partition.watches for partition in partitions])
+    kept = distinct_in_order(*(watches[key] for key in ("device", "node_name", "output_slot", "debug_op")))
+    if disabled_watches:
+        kept = kept[[key not in disabled_watches for key in watches["watch_key"][kept]]]
+    watches = picked(watches, kept)
+
+    graph_id = graph_identity([*map(rows_of, (nodes, edges, watches)), digests])
+    tables = {
+        "nodes": _table("nodes", nodes, graph_id=graph_id, framework="tensorflow"),
+        "edges": _table("edges", edges, graph_id=graph_id, is_inferred=False),
+        "watches": _table("watches", watches, graph_id=graph_id),
+    }
+    return CombinedGraph(graph_id, tables)
+
+
+def _edges(partitions: Sequence[Partition]) -> Columns:
+    """Returns the inputs of all nodes, and an edge into each _Recv from its _Send. `node` counts across partitions."""
+    senders = {channel: (part.device, name) for part in partitions for channel, name in part.sends.items()}
+    pieces = []
+    nodes_before = 0
     for partition in partitions:
-        for channel, name in partition.sends.items():
-            senders[channel] = partition.device, name
-        next_iteration_nodes[partition] = {
-            node.node_name for node in partition.nodes.values() if "NextIteration" in (node.op_type or "")
-        }
-    nodes, edges, digests = [], [], []
-    for device, name in sorted(owners):
-        owner = owners[device, name]
-        nodes.append(owner.nodes[name])
-        digests.append(owner.digests[name])
-        for edge in owner.inputs[name]:
-            edges.append(edge._replace(carried="iteration") if edge.src_node in next_iteration_nodes[owner] else edge)
-        if sender := senders.get(owner.receives.get(name, ())):
-            edges.append(Edge(*sender, 0, device, name, 0, "device"))
-    by_key = {key: watch for partition in reversed(partitions) for key, watch in partition.watches.items()}
-    watches = [by_key[key] for key in sorted(by_key) if by_key[key].watch_key not in disabled_watches]
-    nodes_without_context = [node[: -len(NodeContext._fields)] for node in nodes]
-    graph_id = graph_identity([nodes_without_context, [edge.identity() for edge in edges], watches, digests])
-    return CombinedGraph(graph_id, graph_tables(graph_id, "tensorflow", nodes=nodes, edges=edges, watches=watches))
+        receivers = {node: senders[channel] for node, channel in partition.receives.items() if channel in senders}
+        nodes = np.array(list(receivers), np.int64)
+        devices, names = transposed(list(receivers.values()), 2)
+        between_devices = columns_of(
+            len(nodes),
+            src_device=devices,
+            src_node=names,
+            src_slot=0,
+            dst_device=partition.device,
+            dst_node=partition.nodes["node_name"][nodes],
+            dst_index=0,
+            kind="device",
+            carried=None,
+        )
+        pieces.append(partition.inputs | {"node": partition.inputs["node"] + nodes_before})
+        pieces.append(between_devices | {"node": nodes + nodes_before})
+        nodes_before += len(partition.nodes["node_name"])
+    return joined(pieces)
+
+
+def _table(name: str, columns: Columns, **constants: object) -> pa.Table:
+    """Builds the Arrow table called `name`. A field that is neither among the columns nor a keyword is NULL."""
+    count = len(next(iter(columns.values())))
+    schema = SCHEMAS[name]
+    return table_of_lists(
+        schema, (columns[key].tolist() if key in columns else [constants.get(key)] * count for key in schema.names)
+    )

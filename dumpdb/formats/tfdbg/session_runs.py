@@ -132,7 +132,7 @@ def given_graph(given: bytes | Sequence[bytes], origin: str) -> UserGraph:
     """
     partition_graphs = _partitions_of_run_metadata(given, origin) if isinstance(given, bytes) else given
     try:
-        partitions = [partition for graph in partition_graphs if (partition := read_partition(graph)).nodes]
+        partitions = [partition for graph in partition_graphs if (partition := read_partition(graph)).node_names()]
     except Damaged as error:
         raise InputError(f"{origin} {error}. Give a serialized RunMetadata.") from error
     if not partitions:

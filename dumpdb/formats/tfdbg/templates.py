@@ -1,14 +1,16 @@
 """Caches parsed tensor files, so that most files need no parsing.
 
-The files of one tensor in different steps differ only in their wall time and their elements. A template holds the bytes
-around those two fields, and the result of parsing them. A file with the same bytes reuses that result.
+The files of one tensor in different steps differ only in their wall time and their elements, and those of two tensors
+with the same dtype and shape also in the node's name. A template holds the result of parsing one file, for the others.
+`recognise` finds the templates of a whole block from the files' outlines, and `of_content` that of any one file.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
-from itertools import count, repeat
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,17 +19,17 @@ from numpy.typing import NDArray
 from dumpdb.caches import BoundedCache
 from dumpdb.formats.arrow_tables import TensorLayout
 from dumpdb.formats.dtypes import STRING, DType
+from dumpdb.formats.problems import Damaged
 from dumpdb.formats.stored_tensor import StoredTensor
-from dumpdb.formats.tfdbg import file_names, summaries
+from dumpdb.formats.tfdbg import file_names, outlines, summaries
 from dumpdb.formats.tfdbg.events import TensorEvent, read_small_event
-from dumpdb.sources.base import NOT_READ, Block
+from dumpdb.formats.tfdbg.tensor_names import stem_of
+from dumpdb.sources.base import Block
 
 _WALL_TIME_TAG, _WALL_TIME_BYTES = 0x09, 9  # An Event begins with this tag and a double.
 _MAX_TEMPLATES = 100_000
 # The numbers that tensors.py needs for each file. `length` is 0 unless the file holds elements to measure.
-_FACTS = np.dtype(
-    [(name, np.int64) for name in ("layout_id", "initialized", "element_count", "dtype", "offset", "length")]
-)
+_FACTS = np.dtype([(name, np.int64) for name in ("initialized", "element_count", "dtype", "length")])
 _pack_facts = struct.Struct(f"={_FACTS.itemsize // 8}q").pack
 
 
@@ -35,6 +37,7 @@ class FileTemplate(NamedTuple):
     """A parsed tensor file without its wall time and elements, reusable for that tensor's files in other steps."""
 
     facts: bytes  # One packed _FACTS record, so that joining those of a batch gives NumPy columns.
+    layout_id: int
     layout: TensorLayout
     tensor: StoredTensor
     head: bytes = b""  # What lies between the wall time and the elements.
@@ -45,42 +48,80 @@ class FileTemplate(NamedTuple):
         return self._replace(tensor=replace(self.tensor, inline=b"")) if self.tensor.inline else self
 
 
+class Matches(NamedTuple):
+    """What is known of some files, as parallel lists. A template may be another node's, so these are given apart."""
+
+    templates: list[FileTemplate]
+    layout_ids: list[int]
+    node_names: list[str]
+    offsets: list[int]  # Of the elements in the file.
+
+    def set(self, index: int, template: FileTemplate) -> None:
+        """Gives a file its own template."""
+        self.templates[index], self.layout_ids[index] = template, template.layout_id
+        self.node_names[index], self.offsets[index] = template.layout.node_name, template.tensor.offset
+
+
+class _Kind(NamedTuple):
+    """The template of one file, for all the files whose outlines are of its kind."""
+
+    template: FileTemplate
+    layout_id: Callable[[str, str], int]  # Takes a file's node name and path stem.
+
+
+NO_LAYOUT = -1
 NONE = FileTemplate(  # A placeholder for a file that has no row.
-    _pack_facts(-1, 0, 0, 0, 0, 0),
+    _pack_facts(0, 0, 0, 0),
+    NO_LAYOUT,
     TensorLayout("", "", 0, "", "", True, None, None, False),
     StoredTensor(STRING, (), False),
 )
+_NO_KIND = _Kind(NONE, lambda _node_name, _stem: NO_LAYOUT)  # For files that must be parsed one by one.
 _known: BoundedCache[tuple[str, int], FileTemplate] = BoundedCache(_MAX_TEMPLATES)  # By path stem and file size.
+_kinds: BoundedCache[int, _Kind] = BoundedCache(_MAX_TEMPLATES)
+_layout_ids: BoundedCache[int, int] = BoundedCache(_MAX_TEMPLATES)  # By the key of an outline.
 _dtype_numbers = count(1)
 
 
 def facts_of(templates: Sequence[FileTemplate]) -> NDArray[Any]:
-    """Returns each template's layout id, dtype, element count, offset and other numbers as a structured array."""
+    """Returns each template's dtype, element count and other numbers as a structured array."""
     return np.frombuffer(b"".join([template.facts for template in templates]), _FACTS)
 
 
-def recognise(stems: Sequence[str], block: Block) -> tuple[list[FileTemplate], list[int]]:
-    """Looks up the template of each file in a block.
-
-    Returns the templates, and the indices of the files that matched none. The caller must parse those files, and
-    ignore their entries in the first list.
-    """
-    found = list(map(_known.get, zip(stems, block.sizes, strict=True), repeat(NONE)))
-    buffer = block.buffer
-    unmatched = [
-        index
-        for index, ((_, layout, _, head, tail), start, size) in enumerate(
-            zip(found, block.starts, block.sizes, strict=True)
-        )
-        if not (
-            layout.has_values
-            and start != NOT_READ
-            and buffer[start] == _WALL_TIME_TAG
-            and buffer.startswith(head, start + _WALL_TIME_BYTES)
-            and buffer.endswith(tail, start, start + size)
+def recognise(block: Block, names: outlines.Outlines) -> Matches:
+    """Matches the files of a block with templates. The caller must parse the files that get NO_LAYOUT."""
+    found = outlines.of_tensors(block, names)
+    firsts, numbers = outlines.kinds(found)
+    distinct = [
+        _kinds.get(kind) or _new_kind(block, first, kind, offset, length)
+        for first, (kind, offset, length) in zip(
+            firsts, found[firsts][["kind", "offset", "length"]].tolist(), strict=True
         )
     ]
-    return found, unmatched
+    kinds = list(map(distinct.__getitem__, numbers.tolist()))
+    node_names = outlines.node_names(block.buffer, found)
+    keys = found["key"].tolist()
+    layout_ids: list[Any] = list(map(_layout_ids.get, keys))
+    if None in layout_ids:
+        layout_ids = [
+            layout_id or kind.layout_id(node_name, stem_of(path))
+            for layout_id, kind, node_name, path in zip(layout_ids, kinds, node_names, block.paths, strict=True)
+        ]
+        _layout_ids.add_all(keys, layout_ids)
+    return Matches([kind.template for kind in kinds], layout_ids, node_names, found["offset"].tolist())
+
+
+def _new_kind(block: Block, index: int, kind: int, offset: int, length: int) -> _Kind:
+    """Parses the first file of a kind. The others share its template if it has elements where its outline says."""
+    found = _NO_KIND
+    if length:
+        start = block.starts[index]
+        with suppress(Damaged):
+            template = of_content(stem_of(block.paths[index]), bytes(block.buffer[start : start + block.sizes[index]]))
+            if template.layout.has_values and (template.tensor.offset, template.tensor.length) == (offset, length):
+                found = _Kind(template, template.layout.identifier())
+    _kinds[kind] = found
+    return found
 
 
 def of_content(stem: str, content: bytes) -> FileTemplate:
@@ -118,22 +159,15 @@ def of_event(stem: str, event: TensorEvent, head: bytes = b"", tail: bytes = b""
         shape=tensor.shape,
         has_values=not is_summary,
     )
-    facts = _pack_facts(
-        layout.identity(),
-        tensor.initialized,
-        tensor.element_count,
-        _dtype_number(tensor.dtype),
-        tensor.offset,
-        tensor.length,
-    )
-    return FileTemplate(facts, layout, tensor, head, tail)
+    facts = _pack_facts(tensor.initialized, tensor.element_count, _dtype_number(tensor.dtype), tensor.length)
+    return FileTemplate(facts, layout.identity(), layout, tensor, head, tail)
 
 
 @lru_cache(_MAX_TEMPLATES)
 def of_summarised(summary: TensorLayout, dtype: str | None, shape: tuple[int, ...] | None) -> FileTemplate:
     """Returns a template with the dtype and shape of the tensor that was summarised, in place of the summary's own."""
     layout = summary._replace(dtype=dtype, shape=shape)
-    return FileTemplate(_pack_facts(layout.identity(), 0, 0, 0, 0, 0), layout, NONE.tensor)
+    return FileTemplate(NONE.facts, layout.identity(), layout, NONE.tensor)
 
 
 @cache

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dumpdb.formats.protos import message_class, parse
-from dumpdb.formats.tfdbg import fingerprint, graphs
+from dumpdb.formats.tfdbg import fingerprint, graphs, outlines
 
 Graph = message_class("Graph")
 
@@ -16,7 +16,7 @@ Graph = message_class("Graph")
 def with_and_without_c_module(request, monkeypatch):
     monkeypatch.setattr(graphs, "_partitions", graphs._OnceCache())
     if request.param == "Python":
-        monkeypatch.setattr(fingerprint, "kernel", None)
+        monkeypatch.setattr(outlines, "kernel", None)
 
 
 def partitions_of(root):
@@ -62,7 +62,7 @@ def test_any_other_change_makes_another_graph(dumps):
 
 def test_order_counts_where_it_decides_what_is_kept():
     log, exp = {"name": "a", "op": "Log"}, {"name": "a", "op": "Exp"}
-    assert [read(*nodes).nodes["a"].op_type for nodes in ([log, exp], [exp, log])] == ["Log", "Exp"]
+    assert [list(read(*nodes).nodes["op_type"]) for nodes in ([log, exp], [exp, log])] == [["Log"], ["Exp"]]
     cpu, gpu = {"name": "a", "device": "cpu"}, {"name": "b", "device": "gpu"}
     assert [read(*nodes).device for nodes in ([cpu, gpu], [gpu, cpu])] == ["cpu", "gpu"]
 
@@ -79,4 +79,4 @@ def test_a_parse_does_not_hold_up_another_graph(monkeypatch):
         return parse_partition(serialized, device)
 
     monkeypatch.setattr(graphs, "parse_partition", parse_another_meanwhile)
-    assert list(read({"name": "a"}).nodes) == ["a"]
+    assert read({"name": "a"}).node_names() == {"a"}
