@@ -10,7 +10,7 @@ from dumpdb.errors import IncompleteDumpError, InputError, warn
 from dumpdb.query import find
 from dumpdb.query.session import matching, session_of
 from dumpdb.sources import shown
-from dumpdb.store.file import FileStore, MemoryStore
+from dumpdb.store.file import FileStore, MemoryStore, Store
 from dumpdb.text import counted
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from distributed import Client
 
+    from dumpdb.indexing.ingest import Options
     from dumpdb.indexing.summary import IngestSummary, OnProgress
 
 Location = str | os.PathLike[str]
@@ -67,14 +68,22 @@ def ingest(
         scheduler: The address of a Dask scheduler whose cluster is to do the reading.
         on_progress: Called with the number of files read so far and an estimate of their total.
     """
-    from dumpdb.indexing.ingest import Options, index
+    from dumpdb.indexing.ingest import Options
 
     roots = list_of_roots(root, more_roots)
     store = MemoryStore() if database is None else FileStore(database)
-    db = Database(store, index(store, roots, Options(name, graphs, stats, jobs, executor, on_progress, scheduler)))
-    report_problems(db, db.ingested)
+    db = ingest_into(store, roots, Options(name, graphs, stats, jobs, executor, on_progress, scheduler))
     if strict:
         require_complete(db.ingested)
+    return db
+
+
+def ingest_into(store: Store, roots: Sequence[str], options: "Options") -> Database:
+    """Indexes the roots in a store, and warns of their problems."""
+    from dumpdb.indexing.ingest import index
+
+    db = Database(store, index(store, roots, options))
+    report_problems(db, db.ingested)
     return db
 
 

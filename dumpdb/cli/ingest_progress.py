@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,29 +17,36 @@ if TYPE_CHECKING:
     from dumpdb.indexing.summary import IngestSummary, OnProgress
 
 
-def ingest_with_progress(roots: Sequence[str], database: str, **ingest_options: Any) -> Database:
-    """Calls `dumpdb.ingest`, and prints a summary line for each dump."""
+def ingest_with_progress(roots: Sequence[str], store: FileStore, database: str, **ingest_options: Any) -> Database:
+    """Ingests as `dumpdb.ingest` does, and prints a summary line for each dump. `database` is the path to show."""
+    from dumpdb.indexing.ingest import Options
+
     with _progress_bar() as on_progress:
-        db = api.ingest(roots, database=database, on_progress=on_progress, **ingest_options)
+        db = api.ingest_into(store, api.list_of_roots(roots, ()), Options(on_progress=on_progress, **ingest_options))
     for summary in db.ingested:
         say(summary_line(summary, database))
     return db
 
 
 def open_or_ingest(
-    database: str, root: str | None, dump: str | None, before_ingest: Callable[[], None] = lambda: None
+    database: str,
+    root: str | None,
+    dump: str | None,
+    before_ingest: Callable[[], None] = lambda: None,
+    store_type: type[FileStore] = FileStore,
 ) -> tuple[Database, str | None]:
     """Returns the database and the dump name that --db, --from and --dump select.
 
-    With --from (`root`), it first calls `before_ingest` and then ingests that root. Otherwise the database
-    brings the recordings of running jobs up to date at its first query.
+    With --from (`root`), it first calls `before_ingest` and then ingests that root into a `store_type`. Otherwise the
+    database brings the recordings of running jobs up to date at its first query.
     """
     if root is None:
         return Database(FileStore(database), refreshes=True), dump
     if dump is not None:
         raise click.UsageError("--from already chooses the dump. Leave out --dump, or --from.")
     before_ingest()
-    db = ingest_with_progress([root], database)
+    store = click.get_current_context().with_resource(closing(store_type(database)))
+    db = ingest_with_progress([root], store, database)
     return db, db.ingested[0].dump
 
 

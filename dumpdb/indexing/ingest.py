@@ -27,7 +27,7 @@ from dumpdb.indexing.summary import FileCounter, IngestSummary, OnProgress
 from dumpdb.sources import open_source, shown
 from dumpdb.sources.base import FileStamp, join, reason
 from dumpdb.store import empty, memory
-from dumpdb.store.file import Store, first_line
+from dumpdb.store.file import Store, write_errors
 from dumpdb.store.writer import Writer
 
 if TYPE_CHECKING:
@@ -90,23 +90,13 @@ def index(store: Store, roots: Sequence[str], options: Options) -> list[IngestSu
 def writing(store: Store) -> Iterator[duckdb.DuckDBPyConnection]:
     """Yields a connection for writing, and turns DuckDB's failures into errors that say what to do."""
     try:
-        with store.writing() as connection:
+        with write_errors(store), store.writing() as connection:
             yield connection
     except (RuntimeError, duckdb.InvalidInputException) as error:
         # DuckDB's forms of Ctrl-C: during a query, and while Python hands it rows.
         if str(error) == "Query interrupted" or "KeyboardInterrupt" in str(error):
             raise KeyboardInterrupt from None
         raise
-    except duckdb.OutOfMemoryException as error:
-        raise StoreError(
-            f"{store.path or 'The database'} cannot be written: {first_line(error)}. "
-            f"What it held is unharmed. {memory.OUT_OF_MEMORY_ADVICE}, and run the command again."
-        ) from error
-    except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
-        raise StoreError(
-            f"{store.path or 'The database'} cannot be written: {first_line(error)}. "
-            "What it held is unharmed. Make room, keep any .wal file beside it, and run the command again."
-        ) from error
 
 
 def load_given_graph(options: Options) -> UserGraph | None:

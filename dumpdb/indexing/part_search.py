@@ -30,10 +30,7 @@ class Discovery:
         """Returns whether the root is a local directory of a few small files."""
         if not isinstance(self.source, LocalSource):  # Elsewhere, finding out would take too long.
             return False
-        listing = self.source.walk([""], _TINY_FILES)
-        if listing.directories or listing.links or len(listing.files) > _TINY_FILES:
-            return False
-        return sum(stamp.size for stamp in self.source.stamps(listing.files) if stamp) <= _TINY_BYTES
+        return self.source.holds_at_most(_TINY_FILES, _TINY_BYTES)
 
     def require_dump(self, shown: str) -> None:
         """Raises InputError if no part was found. `shown` is what the message calls the root."""

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -69,6 +70,20 @@ class LocalSource(Source):
 
     def stamps(self, paths: Sequence[str]) -> list[FileStamp | None]:
         return compiled_local.stamps(self.full_path(""), paths) if compiled_local.files else super().stamps(paths)
+
+    def holds_at_most(self, files: int, size: int) -> bool:
+        """Returns whether the tree has no more files and bytes than this. It stops listing as soon as it has more."""
+        directories = [self.location]
+        while directories:
+            with suppress(OSError), os.scandir(directories.pop()) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        directories.append(entry.path)
+                        continue
+                    files, size = files - 1, size - (entry.stat().st_size if entry.is_file() else 0)
+                    if files < 0 or size < 0 or entry.is_dir():  # What lies behind a link is unknown.
+                        return False
+        return True
 
     def open(self, path: str) -> BinaryIO:
         self.stamp(path)  # Opening a named pipe would wait for ever.

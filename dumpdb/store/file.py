@@ -269,6 +269,23 @@ class FileStore(Store):
             ) from error
 
 
+@contextmanager
+def write_errors(store: Store) -> Iterator[None]:
+    """Turns DuckDB's failures to write into a StoreError that says what to do."""
+    try:
+        yield
+    except duckdb.OutOfMemoryException as error:
+        raise StoreError(
+            f"{store.path or 'The database'} cannot be written: {first_line(error)}. "
+            f"What it held is unharmed. {memory.OUT_OF_MEMORY_ADVICE}, and run the command again."
+        ) from error
+    except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
+        raise StoreError(
+            f"{store.path or 'The database'} cannot be written: {first_line(error)}. "
+            "What it held is unharmed. Make room, keep any .wal file beside it, and run the command again."
+        ) from error
+
+
 def first_line(error: Exception) -> str:
     """Returns the first line of an error's message without its full stop, for use inside a sentence."""
     return str(error).partition("\n")[0].rstrip(".")

@@ -13,6 +13,7 @@ from dumpdb.cli.user_filters import resolve_filter
 from dumpdb.query.find import DEFAULT_FILTER, Selection
 from dumpdb.query.matches import FOUND_COLUMNS
 from dumpdb.query.session import Scope
+from dumpdb.store.handover import HandoverStore
 
 
 @cli.command()
@@ -43,7 +44,7 @@ def find(
     """
     resolved = resolve_filter(tensor_filter or ("true" if where else DEFAULT_FILTER))
     db, dump = open_or_ingest(
-        database, root, dump, partial(check_search, database, resolved, where, exclude_node_names)
+        database, root, dump, partial(check_search, database, resolved, where, exclude_node_names), HandoverStore
     )
     selection = Selection(
         Scope(dump, run), resolved, where, device, exclude_node_names=exclude_node_names, first_n=first

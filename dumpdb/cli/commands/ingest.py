@@ -11,6 +11,7 @@ from dumpdb.cli.follow_output import Until, print_match
 from dumpdb.cli.ingest_progress import ingest_with_progress, summary_line
 from dumpdb.cli.user_filters import resolve_filter
 from dumpdb.errors import InputError
+from dumpdb.store.file import FileStore
 from dumpdb.sources import shown
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def ingest(
     elif until or exclude_node_names or idle is not None:
         raise click.UsageError("--until, -fenn and --idle need --follow.")
     else:
-        summaries = ingest_with_progress(roots, **settings).ingested
+        summaries = ingest_with_progress(roots, FileStore(database), **settings).ingested
     if strict:
         api.require_complete(summaries)
 
