@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from distributed import Client
 
-    from dumpdb.indexing.ingest import Options
+    from dumpdb.indexing.options import Options
     from dumpdb.indexing.summary import IngestSummary, OnProgress
 
 Location = str | os.PathLike[str]
@@ -68,7 +68,7 @@ def ingest(
         scheduler: The address of a Dask scheduler whose cluster is to do the reading.
         on_progress: Called with the number of files read so far and an estimate of their total.
     """
-    from dumpdb.indexing.ingest import Options
+    from dumpdb.indexing.options import Options
 
     roots = list_of_roots(root, more_roots)
     store = MemoryStore() if database is None else FileStore(database)

@@ -554,7 +554,8 @@ class Database:
             unfinished = session.rows(_UNFINISHED_RECORDINGS)
         for row in unfinished:
             if os.path.isdir(row.root):
-                from dumpdb.indexing.ingest import Options, index
+                from dumpdb.indexing.ingest import index
+                from dumpdb.indexing.options import Options
 
                 try:
                     index(self._store, [row.root], Options(name=row.dump))
@@ -599,7 +600,8 @@ class Database:
             if not unmeasured:
                 yield session
                 return
-        from dumpdb.indexing.ingest import Options, index
+        from dumpdb.indexing.ingest import index
+        from dumpdb.indexing.options import Options
 
         for row in unmeasured:
             try:

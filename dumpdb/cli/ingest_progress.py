@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def ingest_with_progress(roots: Sequence[str], store: FileStore, database: str, **ingest_options: Any) -> Database:
     """Ingests as `dumpdb.ingest` does, and prints a summary line for each dump. `database` is the path to show."""
-    from dumpdb.indexing.ingest import Options
+    from dumpdb.indexing.options import Options
 
     with _progress_bar() as on_progress:
         db = api.ingest_into(store, api.list_of_roots(roots, ()), Options(on_progress=on_progress, **ingest_options))

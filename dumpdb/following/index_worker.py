@@ -16,8 +16,10 @@ from typing import NamedTuple
 
 from dumpdb.errors import DumpdbError, unwarned
 from dumpdb.formats.problems import Problem
+from dumpdb.indexing.dump_ingest import index_dump
 from dumpdb.indexing.executors import Workers, workers
-from dumpdb.indexing.ingest import Options, index_dump, writing
+from dumpdb.indexing.ingest import writing
+from dumpdb.indexing.options import Options
 from dumpdb.indexing.part_search import discover
 from dumpdb.indexing.summary import IngestSummary
 from dumpdb.sources import open_source

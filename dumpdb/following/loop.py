@@ -8,7 +8,8 @@ from dumpdb.database import Database
 from dumpdb.following.search import IncrementalSearch
 from dumpdb.following.watcher import Watcher
 from dumpdb.indexing.cluster import chosen_workers
-from dumpdb.indexing.ingest import Options, writing
+from dumpdb.indexing.ingest import writing
+from dumpdb.indexing.options import Options
 from dumpdb.indexing.summary import IngestSummary
 from dumpdb.query.datum import Datum
 from dumpdb.query.find import Predicate

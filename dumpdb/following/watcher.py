@@ -14,8 +14,10 @@ from typing import NamedTuple
 from dumpdb.errors import BusyError, InputError
 from dumpdb.formats.interface import DumpPart
 from dumpdb.formats.problems import Problem
+from dumpdb.indexing.dump_ingest import index_dump
 from dumpdb.indexing.executors import Workers
-from dumpdb.indexing.ingest import Options, index_dump, load_given_graph, writing
+from dumpdb.indexing.ingest import load_given_graph, writing
+from dumpdb.indexing.options import Options
 from dumpdb.indexing.part_search import Discovery, discover
 from dumpdb.indexing.summary import IngestSummary
 from dumpdb.sources import open_source

@@ -215,7 +215,15 @@ def graph_identity(description: object) -> int:
 
     It has 53 bits, so that it survives JSON readers that hold every number as a double.
     """
-    return xxhash.xxh3_64_intdigest(json.dumps(description, check_circular=False).encode()) >> 11
+    return graph_identity_of_json([json.dumps(description, check_circular=False)])
+
+
+def graph_identity_of_json(pieces: Iterable[str]) -> int:
+    """Returns what `graph_identity` does, given the description's JSON text in pieces."""
+    digest = xxhash.xxh3_64()
+    for piece in pieces:
+        digest.update(piece.encode())
+    return digest.intdigest() >> 11
 
 
 def graph_tables(graph_id: int, framework: str, **rows: Iterable[Sequence[Any]]) -> dict[str, pa.Table]:

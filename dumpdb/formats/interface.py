@@ -17,14 +17,16 @@ recorded/ is the shortest example of a whole format.
 
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import pyarrow as pa
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dumpdb.formats.problems import Problem
-from dumpdb.formats.stored_tensor import StoredTensor
 from dumpdb.sources.base import FileStamp, Listing, Source
 from dumpdb.sources.links import LinkGuard
+
+if TYPE_CHECKING:  # Discovery goes without Arrow, NumPy and protobuf, so that their imports need not delay it.
+    import pyarrow as pa
+
+    from dumpdb.formats.stored_tensor import StoredTensor
 
 FEW_FILES = 256  # Up to this many files, starting a task and building its tables cost as much as the reading.
 
@@ -65,7 +67,7 @@ class DirectoryClaim:
 class RowBatch:
     """Rows for the indexer to store."""
 
-    tables: dict[str, pa.Table] = field(default_factory=dict)  # By their names in `arrow_tables.SCHEMAS`.
+    tables: dict[str, "pa.Table"] = field(default_factory=dict)  # By their names in `arrow_tables.SCHEMAS`.
     files_read: int = 0  # For the progress display.
     # Work that the task found too large to do alone. The scheduler hands it to other workers.
     deferred_reads: list["ReadTask"] = field(default_factory=list)
@@ -139,7 +141,7 @@ class UserGraph(NamedTuple):
     """A graph that the user supplies (`graphs=`) for the runs whose dump holds none."""
 
     graph_id: int
-    tables: dict[str, pa.Table]
+    tables: dict[str, "pa.Table"]
     problems: list[Problem]
 
 
@@ -153,7 +155,7 @@ class Format:
     # Returns the plan that reads what is new in a part.
     plan: Callable[[DumpPart, PlanContext], Plan]
     # Finds one tensor again by its row's path, file_offset and collision. Raises OSError or Damaged.
-    locate: Callable[[Source, str, int, int], StoredTensor]
+    locate: Callable[[Source, str, int, int], "StoredTensor"]
     # Whether a file of this name holds tensors, or is among the graph_files of a run.
     holds_rows: Callable[[str], bool]
     records_source: bool = False  # Whether all its dumps hold stacks and source files.

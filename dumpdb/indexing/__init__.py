@@ -5,7 +5,8 @@ generator of the tasks that read what is new. formats/interface.py defines both.
 
 The package is not called `ingest`, which would hide the function `dumpdb.ingest`.
 
-- ingest.py: runs an ingest. summary.py has its progress and its result.
+- ingest.py: runs an ingest, and dump_ingest.py that of each dump.
+- options.py: its options. summary.py has its progress and its result.
 - part_search.py: finds the parts below a root.
 - scheduler.py: runs the plans. executors.py provides local workers, and cluster.py those that the user supplies.
 - dump_names.py: chooses the name of a dump.

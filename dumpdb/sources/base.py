@@ -173,8 +173,8 @@ def join(directory: str, name: str) -> str:
 
 def without_shadows(paths: list[str]) -> list[str]:
     """Drops the paths inside directories that archivers and file servers add, such as `__MACOSX` or `.snapshot`."""
-    joined = "/".join(paths)  # One search of all paths at once rules out the usual case.
-    if not any(name in joined for name in SHADOW_DIRECTORIES):
+    joined = "/".join(paths)  # Searching all paths at once, and first for one character, rules out the usual case.
+    if not any(name[0] in joined and name in joined for name in SHADOW_DIRECTORIES):
         return paths
     return [path for path in paths if SHADOW_DIRECTORIES.isdisjoint(path.split("/"))]
 

@@ -13,7 +13,8 @@ import duckdb
 import pytest
 
 import dumpdb
-from dumpdb.indexing.ingest import Options, index
+from dumpdb.indexing.ingest import index
+from dumpdb.indexing.options import Options
 from dumpdb.store import versions
 from dumpdb.store.file import FileStore
 from dumpdb.store.scripts import script

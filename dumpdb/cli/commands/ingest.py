@@ -11,8 +11,8 @@ from dumpdb.cli.follow_output import Until, print_match
 from dumpdb.cli.ingest_progress import ingest_with_progress, summary_line
 from dumpdb.cli.user_filters import resolve_filter
 from dumpdb.errors import InputError
-from dumpdb.store.file import FileStore
 from dumpdb.sources import shown
+from dumpdb.store.file import FileStore
 
 if TYPE_CHECKING:
     from dumpdb.indexing.summary import IngestSummary

@@ -3,10 +3,14 @@
 Every ingest calls `claim`, whatever the dump's format, so the rest of the package is imported only on first use.
 """
 
+from typing import TYPE_CHECKING
+
 from dumpdb.formats.debugger_v2.file_sets import claim, holds_rows
 from dumpdb.formats.interface import DumpPart, Format, Plan, PlanContext
-from dumpdb.formats.stored_tensor import StoredTensor
 from dumpdb.sources.base import Source
+
+if TYPE_CHECKING:
+    from dumpdb.formats.stored_tensor import StoredTensor
 
 
 def _plan(part: DumpPart, context: PlanContext) -> Plan:
@@ -15,7 +19,7 @@ def _plan(part: DumpPart, context: PlanContext) -> Plan:
     return plan(part, context)
 
 
-def _locate(source: Source, path: str, file_offset: int, entry: int) -> StoredTensor:
+def _locate(source: Source, path: str, file_offset: int, entry: int) -> "StoredTensor":
     from dumpdb.formats.debugger_v2.decode.tensor_lookup import locate
 
     return locate(source, path, file_offset, entry)

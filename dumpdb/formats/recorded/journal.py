@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dumpdb.formats.arrow_tables import SCHEMAS, table
 from dumpdb.formats.problems import Damaged, Problem, lost
-from dumpdb.formats.recorded import layout
+from dumpdb.formats.recorded import layout, schemas
 from dumpdb.formats.recorded.streams import batches, checked
 from dumpdb.sources.base import Source
 
@@ -80,7 +80,7 @@ def read_journal(source: Source, path: str) -> JournalContents:
     journal = JournalContents()
     try:
         try:
-            for batch in batches(source, path, layout.JOURNAL_SCHEMA):
+            for batch in batches(source, path, schemas.JOURNAL_SCHEMA):
                 with checked():
                     journal.version = int(batch.schema.metadata[layout.VERSION_KEY])
                     for row in batch.to_pylist():

@@ -1,12 +1,12 @@
-"""The file names and Arrow schemas of a recording, which the recorder and the reader share."""
+"""The file names and constants of a recording, which the recorder and the reader share."""
 
 import re
-
-import pyarrow as pa
 
 VERSION = 2
 VERSION_KEY, RUN_KEY = b"dumpdb.recording", b"dumpdb.run"  # Keys in the metadata of a file's schema.
 DEBUG_OP = "RECORDED"  # The `debug_op` of every recorded tensor.
+COUNTS = ("element_count", "nan_count", "pos_inf_count", "neg_inf_count", "zero_count")
+MAGNITUDES = ("min", "max", "mean", "std", "l2_norm")
 
 JOURNAL, VITALS = "journal.arrows", "vitals.arrows"
 LAST_GOOD, CLAIM_FILE, VERDICT_FILE, REPLAY_FILE = "last_good", "job.json", "verdict.json", "replay.json"
@@ -32,38 +32,3 @@ def values_file(name: str, number: int) -> str:
 def saved_step_file(name: str, number: int) -> str:
     """Returns the name of the JSON file of the step that the recording `name` has saved for one of its incidents."""
     return f"{name}.step-{number:06}.json"
-
-
-def _schema(**columns: pa.DataType) -> pa.Schema:
-    return pa.schema(columns, {VERSION_KEY: str(VERSION)})
-
-
-_TEXT, _INT, _LONG = pa.string(), pa.int32(), pa.int64()
-COUNTS = ("element_count", "nan_count", "pos_inf_count", "neg_inf_count", "zero_count")
-MAGNITUDES = ("min", "max", "mean", "std", "l2_norm")
-_OUTPUT = pa.struct(
-    {"slot": _INT, "dtype": _TEXT, "shape": pa.list_(_LONG), "checksum": pa.uint64()}
-    | dict.fromkeys(COUNTS, _LONG)
-    | dict.fromkeys(MAGNITUDES, pa.float64())
-    | {"values_offset": _LONG, "values_bytes": _LONG}
-)
-
-JOURNAL_SCHEMA = _schema(event=_TEXT, content=_TEXT)
-VITALS_SCHEMA = _schema(
-    step=_INT,
-    epoch=_INT,
-    batch=_INT,
-    timestamp=_LONG,
-    sheet_id=_INT,
-    readings=pa.list_(pa.float32()),
-    global_step=_LONG,
-)
-OPS_SCHEMA = _schema(
-    **dict.fromkeys(("name", "op_type", "device", "attributes", "role", "layer", "phase"), _TEXT),
-    forward_op=_INT,
-    timestamp=_LONG,
-    inputs=pa.list_(pa.struct({"index": _INT, "op": _INT, "slot": _INT})),
-    outputs=pa.list_(_OUTPUT),
-    stack=pa.list_(pa.struct({"file_path": _TEXT, "line": _INT, "function": _TEXT})),
-)
-VALUES_SCHEMA = _schema(dtype=_TEXT, shape=pa.list_(_LONG), content=pa.large_binary())

@@ -11,7 +11,7 @@ import pyarrow as pa
 from dumpdb.formats.arrow_tables import SCHEMAS, Run, table
 from dumpdb.formats.interface import AwaitedTask, DumpPart, Plan, PlanContext, RowBatch
 from dumpdb.formats.problems import Damaged, Problem, lost
-from dumpdb.formats.recorded import layout
+from dumpdb.formats.recorded import layout, schemas
 from dumpdb.formats.recorded.journal import JournalContents, read_journal
 from dumpdb.formats.recorded.recorded_runs import Frame, RecordedRun, read_run
 from dumpdb.formats.recorded.streams import batches
@@ -72,12 +72,12 @@ def _new_vitals(source: Source, path: str, state: _RecordingState, journal: Jour
     waiting: list[pa.RecordBatch] = []
 
     def take_waiting() -> RowBatch:
-        vitals = pa.Table.from_batches(waiting, layout.VITALS_SCHEMA).combine_chunks()
+        vitals = pa.Table.from_batches(waiting, schemas.VITALS_SCHEMA).combine_chunks()
         waiting.clear()
         return RowBatch({"vitals": pa.Table.from_arrays(vitals.columns, schema=SCHEMAS["vitals"])})
 
     try:
-        for batch in batches(source, path, layout.VITALS_SCHEMA):
+        for batch in batches(source, path, schemas.VITALS_SCHEMA):
             if count + len(batch) > known:
                 waiting.append(batch[max(0, known - count) :])
             count += len(batch)

@@ -3,10 +3,14 @@
 Every ingest imports this module to look for recordings, so the modules that read them are imported on first use.
 """
 
+from typing import TYPE_CHECKING
+
 from dumpdb.formats.interface import DirectoryClaim, DumpPart, Format, Plan, PlanContext
 from dumpdb.formats.recorded import layout
-from dumpdb.formats.stored_tensor import StoredTensor
 from dumpdb.sources.base import Listing, Source
+
+if TYPE_CHECKING:
+    from dumpdb.formats.stored_tensor import StoredTensor
 
 
 def _claim(source: Source, directory: str, listing: Listing) -> DirectoryClaim:
@@ -24,7 +28,7 @@ def _plan(part: DumpPart, context: PlanContext) -> Plan:
     return plan(part, context)
 
 
-def _locate(source: Source, path: str, file_offset: int, _collision: int) -> StoredTensor:
+def _locate(source: Source, path: str, file_offset: int, _collision: int) -> "StoredTensor":
     from dumpdb.formats.recorded.streams import read_values
 
     return read_values(source, path, file_offset)

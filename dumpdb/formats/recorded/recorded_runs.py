@@ -18,7 +18,7 @@ from dumpdb.formats.arrow_tables import (
     graph_tables,
     table,
 )
-from dumpdb.formats.recorded import layout
+from dumpdb.formats.recorded import layout, schemas
 from dumpdb.formats.recorded.streams import batches, checked
 from dumpdb.sources.base import Source
 
@@ -40,7 +40,7 @@ def read_run(source: Source, path: str, values_path: str) -> RecordedRun:
 
     The values file is not read; the rows only record where in it each tensor's value is.
     """
-    found = list(batches(source, path, layout.OPS_SCHEMA))
+    found = list(batches(source, path, schemas.OPS_SCHEMA))
     paths = [path, values_path]
     modified_ns = {name: stamp.modified_ns for name, stamp in zip(paths, source.stamps(paths), strict=True) if stamp}
     with checked():

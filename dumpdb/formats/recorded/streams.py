@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from dumpdb.formats.dtypes import dtype_called
 from dumpdb.formats.problems import Damaged
-from dumpdb.formats.recorded import layout
+from dumpdb.formats.recorded import layout, schemas
 from dumpdb.formats.stored_tensor import StoredTensor, checked_shape
 from dumpdb.sources.base import Source
 
@@ -50,7 +50,7 @@ def read_values(source: Source, path: str, offset: int) -> StoredTensor:
     """Reads the one tensor whose record batch begins at `offset` in a values file."""
     with source.open(path) as file, checked():
         file.seek(offset)
-        batch = pa.ipc.read_record_batch(pa.ipc.read_message(file), layout.VALUES_SCHEMA)
+        batch = pa.ipc.read_record_batch(pa.ipc.read_message(file), schemas.VALUES_SCHEMA)
         batch.validate(full=True)
         (row,) = batch.to_pylist()
         return StoredTensor(dtype_called(row["dtype"]), checked_shape(row["shape"]), True, inline=row["content"])

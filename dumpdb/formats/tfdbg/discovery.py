@@ -5,7 +5,6 @@ import posixpath
 from dumpdb.formats.interface import DirectoryClaim, DumpPart
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.tfdbg import file_names
-from dumpdb.formats.tfdbg.events import read_event
 from dumpdb.sources.base import Listing, Source
 
 FORMAT = "tfdbg"
@@ -56,6 +55,8 @@ def _scope_depth(source: Source, tensors: list[str]) -> int | None:
     """
     plain = [path for path in tensors if not file_names.is_resource_fork(path)]
     for path in plain[:_FILES_TO_TRY]:
+        from dumpdb.formats.tfdbg.events import read_event
+
         try:
             with source.open(path) as file:
                 node_name = read_event(file, source.stamp(path).size).node_name

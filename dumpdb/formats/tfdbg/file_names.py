@@ -56,7 +56,8 @@ def is_listener_file(path: str) -> bool:
 
 def split_metadata(paths: list[str]) -> tuple[list[str], list[str]]:
     """Splits paths into two lists: all other files, and the metadata files."""
-    candidates = [path for path in paths if path.startswith(METADATA_PREFIX, path.rfind("/") + 1)]
+    in_directory = "/" + METADATA_PREFIX
+    candidates = [path for path in paths if in_directory in path or ("/" not in path and METADATA_PREFIX in path)]
     found = list(filter(is_metadata, candidates))
     return list(filterfalse(set(found).__contains__, paths)), found
 

@@ -1,7 +1,8 @@
 """Combines a run's partition graphs, one for each device, into the rows of one graph: nodes, edges and watches."""
 
+import json
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,10 +10,10 @@ import pyarrow as pa
 import xxhash
 
 from dumpdb.caches import BoundedCache
-from dumpdb.formats.arrow_tables import SCHEMAS, graph_identity
+from dumpdb.formats.arrow_tables import SCHEMAS, graph_identity_of_json
 from dumpdb.formats.columns import table_of_lists, transposed
 from dumpdb.formats.tfdbg.fingerprint import fingerprint
-from dumpdb.formats.tfdbg.object_columns import Columns, columns_of, distinct_in_order, joined, picked, rows_of
+from dumpdb.formats.tfdbg.object_columns import Columns, columns_of, distinct_in_order, joined, json_pieces, picked
 from dumpdb.formats.tfdbg.partitions import Partition, parse_partition
 
 T = TypeVar("T")
@@ -99,13 +100,22 @@ def _combine(partitions: Sequence[Partition], disabled_watches: frozenset[str]) 
         kept = kept[[key not in disabled_watches for key in watches["watch_key"][kept]]]
     watches = picked(watches, kept)
 
-    graph_id = graph_identity([*map(rows_of, (nodes, edges, watches)), digests])
+    graph_id = graph_identity_of_json(_description([nodes, edges, watches], digests))
     tables = {
         "nodes": _table("nodes", nodes, graph_id=graph_id, framework="tensorflow"),
         "edges": _table("edges", edges, graph_id=graph_id, is_inferred=False),
         "watches": _table("watches", watches, graph_id=graph_id),
     }
     return CombinedGraph(graph_id, tables)
+
+
+def _description(tables: Sequence[Columns], digests: list[int]) -> Iterator[str]:
+    """Yields the JSON text of a list that holds the rows of each table, and then the digests."""
+    yield "["
+    for columns in tables:
+        yield from json_pieces(columns)
+        yield ", "
+    yield json.dumps(digests) + "]"
 
 
 def _edges(partitions: Sequence[Partition]) -> Columns:

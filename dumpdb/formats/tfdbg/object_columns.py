@@ -1,12 +1,15 @@
 """Tables of Python objects, held as NumPy columns so that rows are picked and sorted without a loop in Python."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Columns = dict[str, NDArray[Any]]
+_PIECE_ROWS = 1024
 
 
 def columns_of(count: int, **values: Any) -> Columns:
@@ -27,9 +30,22 @@ def joined(tables: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
-def rows_of(columns: Columns) -> list[tuple[Any, ...]]:
-    """Returns the rows, with their values in the order of the columns."""
-    return list(zip(*(column.tolist() for column in columns.values()), strict=True))
+def json_pieces(columns: Columns) -> Iterator[str]:
+    """Yields the text that `json.dumps` gives for the list of rows, in pieces that are small enough to stay cached."""
+    yield "["
+    for start in range(0, len(next(iter(columns.values()))), _PIECE_ROWS):
+        texts = [_json_texts(column[start : start + _PIECE_ROWS].tolist()) for column in columns.values()]
+        yield from (", [" if start else "[", "], [".join(map(", ".join, zip(*texts, strict=True))), "]")
+    yield "]"
+
+
+def _json_texts(values: list[Any]) -> list[str]:
+    """Returns the JSON text of each value. Apart from None, the values are all of one type."""
+    if not isinstance(values[0], float) and values.count(values[0]) == len(values):  # 0.0 would equal -0.0.
+        return [json.dumps(values[0])] * len(values)
+    if str in map(type, values):
+        return ["null" if text is None else encode_basestring_ascii(text) for text in values]
+    return json.dumps(values)[1:-1].split(", ")
 
 
 def distinct_in_order(*keys: NDArray[Any]) -> NDArray[np.intp]:

@@ -1,6 +1,6 @@
 """Plans the reading of one run directory: lists it, and reads the files that are new or have changed."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from dumpdb.formats.interface import (
 )
 from dumpdb.formats.problems import Problem, unlisted, vanished
 from dumpdb.formats.tfdbg import file_names
-from dumpdb.formats.tfdbg.session_runs import RunDirectory, has_nan_last, read_runs_of_parts
+from dumpdb.formats.tfdbg.session_runs import RunDirectory, has_nan_last, read_runs, read_runs_of_parts
 from dumpdb.formats.tfdbg.tensors import read_tensors, read_tensors_of_parts
 from dumpdb.sources.base import FileStamp, Listing, Source, without_shadows
 
@@ -49,34 +49,46 @@ def plan(part: DumpPart, context: PlanContext) -> Plan:
     problems: list[Problem] = []
     to_read: list[str] = []
     changed = context.revisit
+
+    def tensor_tasks(paths: list[str]) -> Iterator[ReadTask]:
+        for start in range(0, len(paths), BATCH_FILES):
+            batch = paths[start : start + BATCH_FILES]
+            yield ReadTask(partial(read_tensors, source, batch, context.statistics, nan_last), len(batch))
+
     while True:
         problems += [unlisted(*failure) for failure in listing.failures]
         pending = context.links.directories(source, listing)
         to_read += yield from _new_or_changed(listing.files, not_yet_listed, context)
         changed = changed or bool(to_read)
-        while len(to_read) >= BATCH_FILES or (len(to_read) > FEW_FILES and not pending):
-            batch, to_read = to_read[:BATCH_FILES], to_read[BATCH_FILES:]
-            yield ReadTask(partial(read_tensors, source, batch, context.statistics, nan_last), len(batch))
         if not pending:
             break
+        whole_batches = len(to_read) - len(to_read) % BATCH_FILES
+        yield from tensor_tasks(to_read[:whole_batches])
+        del to_read[:whole_batches]
         listing, more = yield AwaitedTask(partial(_walk, source, pending))
         metadata = sorted(metadata + more)
 
-    if to_read:
-        settings = context.statistics, nan_last
-        tensors: SharedRows = yield BatchedTask(read_tensors_of_parts, (source, to_read), settings, len(to_read))
-        yield tensors.of_part()
     if state is None:
         state = yield AwaitedTask(partial(_state, source, metadata))
     if not_yet_listed:
         problems.append(vanished(not_yet_listed))
-    if changed or problems or state != context.state:
-        named = file_names.RUN_DIRECTORY.fullmatch(file_names.base_name(source.full_path("")))
-        listed = RunDirectory(source, metadata, int(named["time"]) if named else None, has_device_directories)
+    if not (changed or problems or state != context.state):
+        return str(state)
+    named = file_names.RUN_DIRECTORY.fullmatch(file_names.base_name(source.full_path("")))
+    listed = RunDirectory(source, metadata, int(named["time"]) if named else None, has_device_directories)
+    if len(to_read) > FEW_FILES:
+        # A new graph is the longest task, so it goes first.
+        yield ReadTask(partial(read_runs, *listed), len(metadata))
+        yield from tensor_tasks(to_read)
+    else:
+        if to_read:
+            settings = context.statistics, nan_last
+            tensors: SharedRows = yield BatchedTask(read_tensors_of_parts, (source, to_read), settings, len(to_read))
+            yield tensors.of_part()
         runs: SharedRows = yield BatchedTask(read_runs_of_parts, listed, files=len(metadata))
         yield runs.of_part()
-        if problems:
-            yield RowBatch({"problems": table("problems", problems)})
+    if problems:
+        yield RowBatch({"problems": table("problems", problems)})
     return str(state)
 
 

@@ -4,16 +4,26 @@ Every ingest imports this module to look for tfdbg dumps, so the modules that re
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from dumpdb.formats.interface import DumpPart, Format, Plan, PlanContext, UserGraph
 from dumpdb.formats.tfdbg.discovery import claim, holds_rows, names_a_directory
-from dumpdb.formats.tfdbg.events import locate
+from dumpdb.sources.base import Source
+
+if TYPE_CHECKING:
+    from dumpdb.formats.stored_tensor import StoredTensor
 
 
 def _plan(part: DumpPart, context: PlanContext) -> Plan:
     from dumpdb.formats.tfdbg.planning import plan
 
     return plan(part, context)
+
+
+def _locate(source: Source, path: str, file_offset: int, entry: int) -> "StoredTensor":
+    from dumpdb.formats.tfdbg.events import locate
+
+    return locate(source, path, file_offset, entry)
 
 
 def _given_graph(given: bytes | Sequence[bytes], origin: str) -> UserGraph:
@@ -23,5 +33,5 @@ def _given_graph(given: bytes | Sequence[bytes], origin: str) -> UserGraph:
 
 
 FORMAT = Format(
-    "tfdbg dumps", claim, _plan, locate, holds_rows, names_a_directory=names_a_directory, read_given_graph=_given_graph
+    "tfdbg dumps", claim, _plan, _locate, holds_rows, names_a_directory=names_a_directory, read_given_graph=_given_graph
 )

@@ -76,9 +76,9 @@ class JournalWriter:
             os.close(descriptor)
 
     def _open(self, about: dict[str, object]) -> None:
-        from dumpdb.formats.recorded import layout
+        from dumpdb.formats.recorded import layout, schemas
 
-        start = bytes(layout.JOURNAL_SCHEMA.serialize()) + _serialized("start", {"worker": self.worker, **about})
+        start = bytes(schemas.JOURNAL_SCHEMA.serialize()) + _serialized("start", {"worker": self.worker, **about})
         self.descriptor = os.open(self.path, _APPENDING | os.O_CREAT | os.O_EXCL, 0o666)
         with suppress(OSError):
             locks.lock(self.descriptor)
@@ -207,6 +207,6 @@ def _path_in(directory: Path, started: int, worker: int | None) -> Path:
 def _serialized(event: str, content: dict[str, object]) -> bytes:
     import pyarrow as pa
 
-    from dumpdb.formats.recorded import layout
+    from dumpdb.formats.recorded import schemas
 
-    return bytes(pa.record_batch([[event], [json.dumps(content)]], schema=layout.JOURNAL_SCHEMA).serialize())
+    return bytes(pa.record_batch([[event], [json.dumps(content)]], schema=schemas.JOURNAL_SCHEMA).serialize())

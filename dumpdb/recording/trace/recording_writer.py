@@ -17,7 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dumpdb.formats.ownership import USER
-from dumpdb.formats.recorded import layout
+from dumpdb.formats.recorded import layout, schemas
 from dumpdb.recording.threads import start_hidden
 from dumpdb.recording.trace.batches import Sample
 from dumpdb.recording.trace.journal_writer import JournalWriter
@@ -92,9 +92,9 @@ class RunFiles:
 
     def add_values(self, dtype: str, shape: tuple[int, ...], content: bytes) -> tuple[int, int]:
         """Writes one tensor, and returns its offset and size in the file."""
-        self._values = self._values or _ArrowFile(self._values_path, layout.VALUES_SCHEMA)
+        self._values = self._values or _ArrowFile(self._values_path, schemas.VALUES_SCHEMA)
         offset = self._values.offset()
-        self._values.write(pa.record_batch([[dtype], [shape], [content]], schema=layout.VALUES_SCHEMA))
+        self._values.write(pa.record_batch([[dtype], [shape], [content]], schema=schemas.VALUES_SCHEMA))
         return offset, self._values.offset() - offset
 
     def finish(self, ops: list[dict[str, Any]], position: Mapping[str, int | None], framework: str) -> None:
@@ -102,7 +102,7 @@ class RunFiles:
         if self._values:
             self._values.close()
         about = {layout.RUN_KEY: json.dumps({"op_count": len(ops), "framework": framework, **position})}
-        schema = layout.OPS_SCHEMA.with_metadata(layout.OPS_SCHEMA.metadata | about)
+        schema = schemas.OPS_SCHEMA.with_metadata(schemas.OPS_SCHEMA.metadata | about)
         stream = _ArrowFile(self._ops_path, schema, _COMPRESSED)
         stream.write(pa.RecordBatch.from_pylist(ops, schema))
         stream.close()
@@ -217,7 +217,7 @@ class RecordingWriter:
                 self._vitals.close()
 
     def _new_vitals(self) -> _ArrowFile:
-        return _ArrowFile(self.directory / f"{self.name}.{layout.VITALS}", layout.VITALS_SCHEMA, _COMPRESSED)
+        return _ArrowFile(self.directory / f"{self.name}.{layout.VITALS}", schemas.VITALS_SCHEMA, _COMPRESSED)
 
     def _batch_of(self, rows: list[MetricRow]) -> pa.RecordBatch:
         """Turns queued steps into a record batch. Steps with one layout are converted together, which is faster."""
@@ -234,4 +234,4 @@ class RecordingWriter:
         lists = pa.ListArray.from_arrays(offsets, np.concatenate(readings))
         layout_ids = [metric_layout.id for metric_layout in layouts]
         columns = [steps, epochs, batches, timestamps, layout_ids, lists, global_steps]
-        return pa.record_batch(columns, schema=layout.VITALS_SCHEMA)
+        return pa.record_batch(columns, schema=schemas.VITALS_SCHEMA)
