@@ -10,12 +10,13 @@ from functools import partial
 from typing import NamedTuple
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
 from dumpdb.store.query_optimizer import as_written
 from dumpdb.store.run_lookup import RUN_ID, STAGED_ID, RunLookup
 from dumpdb.store.scripts import script
-from dumpdb.store.staging import ArrowStream, Staging, integers
+from dumpdb.store.staging import ArrowStream, Staging, integer_array, integers
 
 _COMMIT_ROWS = 400_000
 # The readers' name for each table of a graph, and its name in the database.
@@ -23,6 +24,7 @@ _GRAPH_TABLES = {"nodes": "stored_nodes", "edges": "edges", "watches": "watches"
 _CODE_TABLES = ("source_files", "frames", "stacks")
 _VITAL_TABLES = ("gauges", "vitals")
 _INCIDENT_TABLES = ("recordings", "incidents", "samples", "observations")
+_PART_ID, _IS_FIRST = pa.field("part_id", pa.int32()), pa.field("is_first", pa.int8())
 _UNFINISHED_KIND = "unfinished_ingest"
 # The problem that marks a dump until its ingest's last commit: path, severity, kind and message.
 UNFINISHED = ("", "loss", _UNFINISHED_KIND, "The ingest has not finished, so runs may be missing. Run it again.")
@@ -143,10 +145,14 @@ class Writer:
                 self._stage(name, pa.Table.from_batches([batch]))
 
     def _add_layouts(self, table: pa.Table) -> None:
+        """Stages a table that has new layouts. `is_first` marks those, which spares SQL a costly DISTINCT."""
         layout_ids = integers(table["layout_id"]).tolist()
         if not self._layouts.issuperset(layout_ids):
+            rows = dict(zip(layout_ids, range(len(layout_ids)), strict=True))
+            is_first = np.zeros(len(layout_ids), np.int8)
+            is_first[[row for layout_id, row in rows.items() if layout_id not in self._layouts]] = 1
             self._layouts.update(layout_ids)
-            self._stage("layouts", table)
+            self._stage("layouts", table.append_column(_IS_FIRST, integer_array(is_first)))
 
     def _stage(self, name: str, table: pa.Table, part_id: int | None = None) -> None:
         self._staging.add(name, table, part_id)
@@ -235,8 +241,8 @@ class Writer:
 
     def _schema(self, name: str) -> pa.Schema:
         """Returns the schema of a staged table, which has a part_id unless parts share its rows."""
-        is_shared = name == "layouts" or name in _GRAPH_TABLES
-        return self._schemas[name] if is_shared else self._schemas[name].append(pa.field("part_id", pa.int32()))
+        schema = self._schemas[name]
+        return schema if name in _GRAPH_TABLES else schema.append(_IS_FIRST if name == "layouts" else _PART_ID)
 
     def _record_dump(self, problems: Iterable[Sequence[str]]) -> None:
         """Stores the dump's own row, and replaces its problems that belong to no part."""

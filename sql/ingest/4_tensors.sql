@@ -2,7 +2,7 @@
 -- view is a stream, which is read once for each statement that needs it and is never held in memory.
 
 INSERT INTO stored_layouts
-SELECT DISTINCT ON (layout_id) * FROM staged_layouts ANTI JOIN stored_layouts USING (layout_id);
+SELECT * EXCLUDE (is_first) FROM staged_layouts ANTI JOIN stored_layouts USING (layout_id) WHERE is_first = 1;
 
 -- Files from before TensorFlow 1.3 name no device. The graph supplies it, if only one device has the node.
 INSERT INTO stored_series

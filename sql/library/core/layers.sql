@@ -19,14 +19,16 @@ scoped_nodes AS MATERIALIZED (
     FROM graph_nodes
     WHERE phase IS NULL
 ),
+-- A pattern is compiled again for each row, so each is tried only where its result is needed.
 scopes AS MATERIALIZED (
     SELECT
-        framework,
-        scope,
-        regexp_matches(scope, _core_name_pattern('gradient', framework)) AS is_backward,
-        regexp_matches(scope, _core_name_pattern('optimizer', framework)) AS is_of_optimizer,
-        nullif(regexp_extract(scope, _core_name_pattern('gradient_of', framework), 1), '') AS named_after
-    FROM (SELECT DISTINCT framework, scope FROM scoped_nodes)
+        *,
+        if(is_backward, false, regexp_matches(scope, _core_name_pattern('optimizer', framework))) AS is_of_optimizer,
+        if(is_backward, regexp_extract(scope, _core_name_pattern('gradient_of', framework), 1), '') AS named_after
+    FROM (
+        SELECT *, regexp_matches(scope, _core_name_pattern('gradient', framework)) AS is_backward
+        FROM (SELECT DISTINCT framework, scope FROM scoped_nodes)
+    )
 ),
 op_types AS (
     SELECT framework, op_type, kind, regexp_matches(op_type, _core_name_pattern('input_op', framework)) AS is_input_op
@@ -38,9 +40,9 @@ open_nodes AS MATERIALIZED (
     SELECT
         hash(graph_id, node_name) AS id,
         graph_id, device, node_name, framework, kind, is_backward, is_of_optimizer,
-        if(is_backward, named_after, NULL) AS forward_name,
+        nullif(named_after, '') AS forward_name,
         role = 'feed' OR kind IN ('feed', 'argument') OR is_input_op AS is_input,
-        if(is_backward, regexp_extract(named_after, '(?s)^.*/'), scope) AS layer_scope
+        if(is_backward, regexp_extract(forward_name, '(?s)^.*/'), scope) AS layer_scope
     FROM scoped_nodes
     JOIN scopes USING (framework, scope)
     LEFT JOIN op_types USING (framework, op_type)
