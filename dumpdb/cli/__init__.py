@@ -14,24 +14,5 @@ broken_pipe.py         Keeps the exit status when a reader such as `head` closes
 """
 
 from dumpdb.cli.app import cli
-from dumpdb.cli.commands import (  # noqa: F401  Importing a module adds its commands to `cli`.
-    diff,
-    export,
-    find,
-    graph_ni_li_lo_path,
-    health,
-    info,
-    ingest,
-    listen,
-    relocate,
-    replay,
-    report,
-    run,
-    source_ls_ps,
-    sql,
-    tensors_lt_pt_ev,
-    trend,
-    why,
-)
 
 __all__ = ["cli"]

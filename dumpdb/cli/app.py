@@ -4,9 +4,11 @@ import signal
 import sys
 import threading
 import warnings
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import click
@@ -28,6 +30,22 @@ COMMANDS_BY_TASK = {
     "Find the cause": ("why", "health", "trend", "find", "diff", "report"),
     "Look at tensors, graph and source": ("lt", "pt", "ev", "ni", "li", "lo", "path", "ls", "ps"),
     "Query and export": ("sql", "export"),
+}
+# The module in commands/ of each command that has none of its own name.
+_SHARED_MODULES = (
+    dict.fromkeys(("lt", "pt", "ev"), "tensors_lt_pt_ev")
+    | dict.fromkeys(("ni", "li", "lo", "path"), "graph_ni_li_lo_path")
+    | dict.fromkeys(("ls", "ps"), "source_ls_ps")
+)
+_LONG_NAMES = {  # tfdbg's aliases, and the command for each.
+    "list_tensors": "lt",
+    "print_tensor": "pt",
+    "eval": "ev",
+    "node_info": "ni",
+    "list_inputs": "li",
+    "list_outputs": "lo",
+    "list_source": "ls",
+    "print_source": "ps",
 }
 
 
@@ -100,6 +118,28 @@ def _usage_errors(ctx: click.Context) -> Iterator[None]:
         ctx.exit(UNUSABLE)
 
 
+class _LazyCommands(UserDict[str, click.Command]):
+    """The commands by name. A command's module, which adds it here, is imported when it is first looked up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._names = [name for names in COMMANDS_BY_TASK.values() for name in names]
+
+    def __getitem__(self, name: str) -> click.Command:
+        if name in self._names:
+            import_module(f"dumpdb.cli.commands.{_SHARED_MODULES.get(name, name)}")
+        return self.data[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names or name in self.data
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self._names, *self.data]))
+
+    def __len__(self) -> int:
+        return len({*self._names, *self.data})
+
+
 class _CommandGroup(_Command, click.Group):
     """The group of all commands. It resolves aliases, lists the commands by task, and reports their errors."""
 
@@ -107,7 +147,8 @@ class _CommandGroup(_Command, click.Group):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.long_names: dict[str, str] = {}  # tfdbg's aliases, such as list_tensors, and the command for each.
+        self.commands = _LazyCommands()
+        self.long_names = _LONG_NAMES
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return super().get_command(ctx, self.long_names.get(cmd_name, cmd_name))

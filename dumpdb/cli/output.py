@@ -84,7 +84,10 @@ def json_texts(column: Sequence[Any]) -> Iterable[str]:
     """Returns the JSON text of each value. It takes a whole column, since calling the encoder per value is slow."""
     types = set(map(type, column))
     if types <= {str, type(None)}:
-        return ["null" if text is None else encode_basestring_ascii(text) for text in column]
+        texts = {text: "null" if text is None else encode_basestring_ascii(text) for text in set(column)}
+        return map(texts.__getitem__, column)
+    if types == {list} and set(map(type, chain.from_iterable(column))) <= {int}:  # Shapes.
+        return map(str, column)
     if types <= {int, float, bool, type(None)}:
         with suppress(ValueError):  # A NaN or an infinity.
             return json.dumps(column, allow_nan=False)[1:-1].split(", ")

@@ -34,6 +34,11 @@ _NOTHING_STORED = "NOT has_values AND checksum IS NULL"
 # The tensors for which a NULL statistic means "unknown". For others it means "there is none", like the maximum of a
 # tensor that has no finite element.
 _PARTLY_KNOWN = "NOT has_values OR has_inf_or_nan IS NULL OR dtype LIKE 'complex%'"
+# Whether the database has such a tensor at all. DuckDB plans this much sooner than any query on `data`.
+_ANY_PARTLY_KNOWN = """
+    SELECT EXISTS (FROM stored_layouts WHERE NOT has_values OR dtype LIKE 'complex%')
+        OR EXISTS (FROM stored_tensors WHERE has_inf_or_nan IS NULL)
+"""
 
 
 @dataclass(frozen=True)
@@ -208,6 +213,8 @@ def _undecided_gaps(session: Session, narrowed: str, test: str, parameters: dict
     partly_known = _PARTLY_KNOWN
     if "op_type" in test.lower():
         partly_known += " OR op_type IS NULL"
+    elif not session.value(_ANY_PARTLY_KNOWN):
+        return []
     undecided = (
         f"FROM _core_located_data() data WHERE {narrowed} AND {test} IS NULL AND ({partly_known}) AND NOT {_DATASET}"
     )

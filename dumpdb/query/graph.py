@@ -1,6 +1,5 @@
 """Looks up graph nodes by name, and finds all the nodes upstream or downstream of one."""
 
-import difflib
 from collections.abc import Sequence
 
 from dumpdb.errors import NotFoundError
@@ -98,6 +97,8 @@ def suggestion(session: Session, name: str, table: str) -> str:
         """,
         name=name,
     )
+    import difflib
+
     containing = [candidate for candidate in candidates if name in candidate]
     close = containing[:3] or difflib.get_close_matches(name, candidates)
     close = [candidate for candidate in close if candidate != name]

@@ -1,6 +1,5 @@
 """`Row` and `Answer`, the types that queries return."""
 
-import html
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
 from itertools import islice
@@ -126,6 +125,8 @@ class Answer(list[RowType]):
 
     def _repr_html_(self) -> str:
         """Shows the table and its footer in Jupyter."""
+        import html
+
         rows, footer = self._as_shown()
         text = html.escape("\n".join(footer).strip("\n"))
         content = ""
@@ -155,6 +156,8 @@ class Verdict(Answer[Row]):
 
 
 def _html_row(tag: str, values: Sequence[Any]) -> str:
+    import html
+
     cells = []
     for value in values:
         side = "right" if type(value) in (int, float) else "left"

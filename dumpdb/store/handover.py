@@ -5,13 +5,16 @@ To close the file and open it again takes longer than a small query, and the che
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 import duckdb
 
 from dumpdb.store import memory
 from dumpdb.store.file import FileStore, write_errors
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _LOG_LIMIT = "64MB"  # A commit that takes the log beyond this makes the checkpoint itself.
 
@@ -29,6 +32,8 @@ class HandoverStore(FileStore):
 
     @contextmanager
     def writing(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        from concurrent.futures import ThreadPoolExecutor
+
         self.close()
         with ExitStack() as open_file:
             connection = open_file.enter_context(super().writing())

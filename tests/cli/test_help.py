@@ -1,15 +1,20 @@
 """`dumpdb --help` lists every command under its task, with a whole summary."""
 
+import pkgutil
+from importlib import import_module
+
 import click
 import pytest
 
-from dumpdb.cli import cli
+from dumpdb.cli import cli, commands
 from dumpdb.cli.app import COMMANDS_BY_TASK
 from tests.support import run_cli
 
 
 def test_every_command_belongs_to_one_task():
-    assert sorted(name for names in COMMANDS_BY_TASK.values() for name in names) == sorted(cli.commands)
+    for module in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
+        import_module(module.name)
+    assert sorted(name for names in COMMANDS_BY_TASK.values() for name in names) == sorted(cli.commands.data)
 
 
 @pytest.mark.parametrize("width", [50, 78, 110])

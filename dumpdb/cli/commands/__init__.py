@@ -4,6 +4,6 @@
     ni, li, lo, path  graph_ni_li_lo_path.py
     ls, ps            source_ls_ps.py
 
-To add a command, import its module in cli/__init__.py and list it in `COMMANDS_BY_TASK` in cli/app.py.
+To add a command, list it in `COMMANDS_BY_TASK` in cli/app.py, which imports its module on first use.
 The first sentence of its docstring is its summary in `dumpdb --help`.
 """

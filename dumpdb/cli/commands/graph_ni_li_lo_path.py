@@ -16,8 +16,6 @@ from dumpdb.query.node_info import NEIGHBOURS
 from dumpdb.query.rows import Row
 from dumpdb.query.walks import DEFAULT_DEPTH, Tree
 
-cli.long_names |= {"node_info": "ni", "list_inputs": "li", "list_outputs": "lo"}
-
 _UNKNOWN = "unknown"
 _DEEPEST_INDENT = 30  # Deeper nodes get no more indentation, or a long chain would print mostly spaces.
 

@@ -12,8 +12,6 @@ from dumpdb.database import Database
 from dumpdb.query.rows import Answer, Row
 from dumpdb.query.source_code import DEFAULT_MOST_PER_LINE
 
-cli.long_names |= {"list_source": "ls", "print_source": "ps"}
-
 
 @cli.command()
 @click.option("-p", "--path_filter", metavar="REGEX", help="Only files whose path matches.")

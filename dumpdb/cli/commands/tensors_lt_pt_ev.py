@@ -18,8 +18,6 @@ from dumpdb.query.lookup import SeveralDumpsError
 from dumpdb.query.matches import LISTED_COLUMNS, data_columns
 from dumpdb.query.session import Scope
 
-cli.long_names |= {"list_tensors": "lt", "print_tensor": "pt", "eval": "ev"}
-
 _print_all = click.option("-a", "--all", "print_all", is_flag=True, help="Print every element, without abbreviating.")
 _write_path = click.option("-w", "--write_path", metavar="FILE", help="Also write the values to a .npy file.")
 

@@ -76,7 +76,7 @@ class JournalWriter:
             os.close(descriptor)
 
     def _open(self, about: dict[str, object]) -> None:
-        from dumpdb.formats.recorded import layout, schemas
+        from dumpdb.formats.recorded import schemas
 
         start = bytes(schemas.JOURNAL_SCHEMA.serialize()) + _serialized("start", {"worker": self.worker, **about})
         self.descriptor = os.open(self.path, _APPENDING | os.O_CREAT | os.O_EXCL, 0o666)
