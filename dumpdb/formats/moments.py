@@ -45,25 +45,24 @@ def _of_spans_in_numpy(
     result = np.empty((len(starts), WIDTH))
 
     def measure(spans: list[memoryview]) -> Moments:
-        counts = np.array([len(span) for span in spans]) // dtype.item_size
+        counts = np.fromiter(map(len, spans), np.int64, len(spans)) // dtype.item_size
         return _of_segments(np.frombuffer(b"".join(spans), numpy_type), counts)
 
+    begins, sizes = np.array([starts, lengths], np.int64)
+    for index in np.flatnonzero(sizes > step).tolist():
+        span = view[begins[index] : begins[index] + sizes[index]]
+        result[index] = merge(np.vstack([measure([span[at : at + step]]) for at in range(0, len(span), step)]))
     # A NumPy call per small tensor would cost more than reading it, so small spans are measured together.
-    group: dict[int, memoryview] = {}
-    grouped_bytes = 0
-    for index, (start, length) in enumerate(np.column_stack([starts, lengths]).tolist()):
-        span = view[start : start + length]
-        if length > step:
-            pieces = [measure([span[offset : offset + step]]) for offset in range(0, length, step)]
-            result[index] = merge(np.vstack(pieces))
-        else:
-            group[index] = span
-            grouped_bytes += length
-        if group and (grouped_bytes >= step or index == len(starts) - 1):
-            result[list(group)] = measure(list(group.values()))
-            group = {}
-            grouped_bytes = 0
+    small = np.flatnonzero(sizes <= step)
+    groups = np.cumsum(sizes[small]) // step
+    for rows in filter(len, np.split(small, np.flatnonzero(groups[1:] != groups[:-1]) + 1)):
+        result[rows] = measure(spans_of(view, begins[rows], sizes[rows]))
     return result
+
+
+def spans_of(view: memoryview, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> list[memoryview]:
+    """Cuts spans out of a buffer, with no loop in Python."""
+    return list(map(view.__getitem__, map(slice, starts.tolist(), (starts + lengths).tolist())))
 
 
 def merge(pieces: Moments) -> Moments:

@@ -71,8 +71,7 @@ class Statistics:
         self, dtype: DType, buffer: bytes | bytearray, rows: Integers, starts: Integers, lengths: Integers
     ) -> None:
         """Measures tensors of one dtype whose elements are in `buffer`. No tensor may be empty."""
-        view = memoryview(buffer)
-        spans = map(view.__getitem__, map(slice, starts.tolist(), (starts + lengths).tolist()))
+        spans = moments.spans_of(memoryview(buffer), starts, lengths)
         self.set(rows, checksum=np.fromiter(map(checksum, spans), np.uint64, len(starts)))
         if dtype.numeric:
             self.set_moments(rows, moments.of_spans(buffer, starts, lengths, dtype))

@@ -112,7 +112,7 @@ class Session:
 @contextmanager
 def session_of(store: Store) -> Iterator[Session]:
     """Opens a session for the block. DuckDB's errors in it become QueryError."""
-    with store.connect() as connection, query_errors():
+    with store.reading() as connection, query_errors():
         yield Session(connection)
 
 

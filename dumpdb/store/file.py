@@ -13,7 +13,7 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 import duckdb
 
@@ -46,6 +46,10 @@ class Store(ABC):
     @abstractmethod
     def close(self) -> None:
         """Releases whatever the store holds between connections."""
+
+    def reading(self) -> AbstractContextManager[duckdb.DuckDBPyConnection]:
+        """Opens a connection for the queries of a block."""
+        return self.connect()
 
     @contextmanager
     def writing(self) -> Iterator[duckdb.DuckDBPyConnection]:

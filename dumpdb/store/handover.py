@@ -4,7 +4,7 @@ To close the file and open it again takes longer than a small query, and the che
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
@@ -20,20 +20,18 @@ _LOG_LIMIT = "64MB"  # A commit that takes the log beyond this makes the checkpo
 
 
 class HandoverStore(FileStore):
-    """A FileStore whose `writing` returns once the rows are committed. `close` waits for the checkpoint.
+    """A FileStore whose `writing` returns once the rows are committed. `close` waits until the file is released.
 
-    Other processes cannot open the file until the checkpoint has ended and the first reader's connection is closed.
+    Other processes cannot open the file until the checkpoint and the first `reading` block have both ended.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
         self._reader: duckdb.DuckDBPyConnection | None = None
-        self._checkpoint: Future[None] | None = None
+        self._closings: list[Future[None]] = []
 
     @contextmanager
     def writing(self) -> Iterator[duckdb.DuckDBPyConnection]:
-        from concurrent.futures import ThreadPoolExecutor
-
         self.close()
         with ExitStack() as open_file:
             connection = open_file.enter_context(super().writing())
@@ -43,23 +41,33 @@ class HandoverStore(FileStore):
             self._reader.execute("RESET memory_limit; RESET threads")
             memory.limit(self._reader)
             self._reader.execute("BEGIN TRANSACTION READ ONLY")
-            thread = ThreadPoolExecutor(1, "checkpoint")
-            self._checkpoint = thread.submit(open_file.pop_all().close)
-            thread.shutdown(wait=False)
+            self._close_in_thread(open_file.pop_all().close)
+
+    @contextmanager
+    def reading(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        reader, self._reader = self._reader or self.connect(), None
+        try:
+            yield reader
+        finally:
+            self._close_in_thread(reader.close)
 
     def connect(self, write: bool = False) -> duckdb.DuckDBPyConnection:
-        if self._reader and not write:
-            reader, self._reader = self._reader, None
-            return reader
         self.close()
         return super().connect(write)
 
     def close(self) -> None:
         """Releases the file. Raises StoreError if the checkpoint has failed."""
-        reader, checkpoint = self._reader, self._checkpoint
-        self._reader = self._checkpoint = None
-        if reader:
-            reader.close()
-        if checkpoint:
-            with write_errors(self):
-                checkpoint.result()
+        if self._reader:
+            self._close_in_thread(self._reader.close)
+        closings, self._closings, self._reader = self._closings, [], None
+        with write_errors(self):
+            for error in [closing.exception() for closing in closings]:
+                if error:
+                    raise error
+
+    def _close_in_thread(self, close: Callable[[], None]) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        thread = ThreadPoolExecutor(1, "closing")
+        self._closings.append(thread.submit(close))
+        thread.shutdown(wait=False)
