@@ -107,7 +107,10 @@ main()
 """
     with start("ingest", dumps / "two_runs", "--db", tmp_path / "db", code=code) as process:
         assert (process.communicate()[1], process.returncode) == ("Interrupted.\n", 130)
-    assert not (tmp_path / "db").exists()
+    if module == "dumpdb.store.writer":  # It is imported while the database is opened.
+        assert not (tmp_path / "db").exists() or not rows(dumpdb.open(tmp_path / "db"), "FROM dumps")
+    else:
+        assert not (tmp_path / "db").exists()
 
 
 @pytest.mark.parametrize(("existing", "limit"), [(False, 100_000), (True, 1000), (True, 1_000_000)])

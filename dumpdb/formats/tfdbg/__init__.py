@@ -5,13 +5,16 @@ partition graphs (one for each device) and the core metadata (the feeds and fetc
 Version numbers in this package are TensorFlow's.
 
 - reader.py: the `Format`.
-- discovery.py: recognises run directories. file_names.py parses the names in them.
+- discovery.py: recognises run directories. file_names.py parses the names in them, and tensor_names.py many at once.
 - planning.py: lists a run directory, and drives the reading of what is new.
 - tensors.py: reads tensor files in batches. events.py parses one file, and templates.py caches the result.
 - field_numbers.py: the protobuf fields that are found without parsing a whole Event.
 - summaries.py: decodes the output of `DebugNumericSummary` and `DebugNanCount`.
 - session_runs.py: builds runs from the metadata files, which metadata_files.py reads.
 - listener_files.py: reads the stacks, source files and problems that `dumpdb listen` adds to a run directory.
-- partitions.py: parses one partition graph. attributes.py converts its nodes' attributes to JSON.
-- graphs.py: combines a run's partitions. fingerprint.py and _canonical.c hash each one for its cache.
+- partitions.py: builds the rows of one partition graph, which graph_columns.py decodes. attributes.py converts its
+  nodes' attributes to JSON.
+- graphs.py: combines a run's partitions, with object_columns.py. fingerprint.py hashes each one for its cache.
+- outlines.py and _canonical.c: find out in bulk which files and nodes are alike, so that only one of each is parsed.
+  The C code is in tensor_outlines.h and graph_outlines.h, which share plain.h and hash.h.
 """
