@@ -1,26 +1,26 @@
-"""Imports a large module on another core, while the calling thread waits for DuckDB."""
+"""Does cached work ahead of time on another core, while the calling thread waits for DuckDB."""
 
-import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
 
 
 @contextmanager
-def importing(name: str) -> Iterator[None]:
-    """Imports a module in a thread during the block. An `import` statement waits for that, and reports any error."""
+def preparing(work: Callable[[], object]) -> Iterator[None]:
+    """Runs `work`, such as an import, in a thread during the block.
 
-    def load() -> None:
+    Its result and its errors are dropped. The caller repeats the work, and then finds it done or meets the error itself.
+    """
+
+    def attempt() -> None:
         with suppress(Exception):
-            import_module(name)
+            work()
 
-    if name in sys.modules:
-        yield
-        return
-    thread = threading.Thread(target=load, name="import")
-    thread.start()
+    thread = threading.Thread(target=attempt, name="preparing")
+    with suppress(RuntimeError):  # No thread can start once Python is shutting down.
+        thread.start()
     try:
         yield
     finally:
-        thread.join()
+        if thread.is_alive():
+            thread.join()

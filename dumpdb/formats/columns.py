@@ -92,6 +92,8 @@ def table_of_columns(schema: pa.Schema, columns: Mapping[str, NDArray[Any]]) -> 
 
 def _repeated(text: str, count: int) -> pa.Array:
     encoded = text.encode(errors="backslashreplace")
+    if len(encoded) * count >= 2**31:
+        raise OverflowError("the strings do not fit one Arrow array")
     offsets = np.arange(count + 1, dtype=np.int32) * np.int32(len(encoded))
     return pa.Array.from_buffers(pa.string(), count, [None, pa.py_buffer(offsets), pa.py_buffer(encoded * count)])
 

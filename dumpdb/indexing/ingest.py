@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import duckdb
 
-from dumpdb.background import importing
+from dumpdb.background import preparing
 from dumpdb.errors import InputError
 from dumpdb.formats import all_formats
 from dumpdb.formats.interface import UserGraph
@@ -31,7 +32,7 @@ def index(store: Store, roots: Sequence[str], options: Options) -> list[IngestSu
             discovery.require_dump(shown(root))
         if store.path and not os.path.exists(store.path) and all(discovery.is_tiny() for discovery in found):
             store.block_bytes = empty.SMALL_BLOCK_BYTES
-        with importing("dumpdb.indexing.dump_ingest"), writing(store) as connection:
+        with preparing(lambda: import_module("dumpdb.indexing.dump_ingest")), writing(store) as connection:
             from dumpdb.indexing.dump_ingest import index_dump
 
             return [

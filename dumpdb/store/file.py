@@ -17,6 +17,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 
 import duckdb
 
+from dumpdb.background import preparing
 from dumpdb.errors import BusyError, StoreError
 from dumpdb.store import drafts, empty, library, memory, versions
 from dumpdb.store.scripts import literal, quoted
@@ -94,7 +95,8 @@ class FileStore(Store):
                 return self._open(read_only=False)
         # Opening a file for writing can change it, so a read-only connection first checks that it is dumpdb's.
         with ExitStack() as probe:
-            connection = probe.enter_context(self._open(read_only=True))
+            with preparing(library.text):
+                connection = probe.enter_context(self._open(read_only=True))
             try:
                 is_old = versions.stored_version(connection, self._shown) < versions.FORMAT_VERSION
                 is_stale = is_old or not library.is_installed(connection)
