@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 def preparing(work: Callable[[], object]) -> Iterator[None]:
     """Runs `work`, such as an import, in a thread during the block.
 
-    Its result and its errors are dropped. The caller repeats the work, and then finds it done or meets the error itself.
+    Its result and its errors are dropped. The caller repeats the work, and finds it done or meets the error itself.
     """
 
     def attempt() -> None:

@@ -73,7 +73,8 @@ static PyObject *graph(PyObject *module, PyObject *arguments) {
     is_plain = outline_graph(&outline, outline.graph + graph.len);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&graph), PyBuffer_Release(&nodes), PyBuffer_Release(&inputs);
-    return is_plain ? Py_BuildValue("LL", (long long)outline.node_count, (long long)outline.input_count) : Py_BuildValue("");
+    if (!is_plain) return Py_BuildValue("");
+    return Py_BuildValue("LL", (long long)outline.node_count, (long long)outline.input_count);
 }
 
 /* Returns a list of the ASCII texts in a buffer, given a row of start and end for each. */

@@ -61,9 +61,9 @@ def of_graph(serialized: bytes) -> tuple[Outlines, Outlines] | None:
 
 def node_names(buffer: bytes | bytearray, found: Outlines) -> list[str]:
     """Returns the name of the node that each outline points to in `buffer`."""
-    return (
-        kernel.texts(buffer, np.column_stack([found["name_start"], found["name_end"]])) if kernel else [""] * len(found)
-    )
+    if not kernel:
+        return [""] * len(found)
+    return list(kernel.texts(buffer, np.column_stack([found["name_start"], found["name_end"]])))
 
 
 def kinds(found: Outlines) -> tuple[list[int], NDArray[np.intp]]:

@@ -2,7 +2,7 @@
 
 #include "../wire.h"
 
-/* Returns whether a whole length-delimited field begins at `at`, with a tag of one byte and no padding in its length. */
+/* Returns whether a whole length-delimited field begins at `at`, with a one-byte tag and no padding in its length. */
 static inline int read_plain_field(const uint8_t *at, const uint8_t *end, Field *field) {
     if (!read_field(at, end, field) || field->type != DELIMITED || *at >= 0x80 || field->value >= INT32_MAX) return 0;
     return field->body - at == 2 || (field->body - at <= 6 && field->body[-1] != 0);

@@ -92,12 +92,8 @@ def recognise(block: Block, names: outlines.Outlines) -> Matches:
     """Matches the files of a block with templates. The caller must parse the files that get NO_LAYOUT."""
     found = outlines.of_tensors(block, names)
     firsts, numbers = outlines.kinds(found)
-    distinct = [
-        _kinds.get(kind) or _new_kind(block, first, kind, offset, length)
-        for first, (kind, offset, length) in zip(
-            firsts, found[firsts][["kind", "offset", "length"]].tolist(), strict=True
-        )
-    ]
+    examples = zip(firsts, found[firsts][["kind", "offset", "length"]].tolist(), strict=True)
+    distinct = [_kinds.get(kind) or _new_kind(block, first, kind, *elements) for first, (kind, *elements) in examples]
     kinds = list(map(distinct.__getitem__, numbers.tolist()))
     node_names = outlines.node_names(block.buffer, found)
     keys = found["key"].tolist()

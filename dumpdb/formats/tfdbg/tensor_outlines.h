@@ -12,7 +12,8 @@ typedef struct {
 typedef struct {
     uint64_t key;  /* A hash of the path's stem, and of all but the wall time and the elements. 0 if left to Python. */
     uint64_t kind; /* The same without the node's name, and with only the device of the stem. */
-    int64_t name_start, name_end, offset, length; /* Of the node's name in the buffer, and of the elements in the file. */
+    int64_t name_start, name_end; /* Of the node's name in the buffer. */
+    int64_t offset, length;       /* Of the elements in the file. */
 } TensorOutline;
 
 /* Returns whether a stem ends in `_<slot>_Debug<letters and digits>`, with something before that. */
