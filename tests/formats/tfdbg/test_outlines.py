@@ -90,6 +90,7 @@ def test_graphs_of_the_corpus(dumps, monkeypatch):
 @needs_kernel
 def test_graphs_with_odd_names(monkeypatch):
     rng = random.Random(0)
+    value = message_class("AttrValue")
     starts = ["a", "^", "__copy_", "__copy_", "^__copy_", "__dbg_", "__dbg_a:1_0_", "^__dbg_"]
 
     def name():
@@ -102,7 +103,7 @@ def test_graphs_with_odd_names(monkeypatch):
                 "op": rng.choice(["", "A", "B"]),
                 "input": [name() for _ in range(rng.randint(0, 3))],
                 "device": rng.choice(["", "cpu", "gpu"]),
-                "attr": {rng.choice(["T", "tensor_name", "debug_urls"]): {"i": rng.randint(0, 1)}},
+                "attr": {rng.choice(["T", "tensor_name", "debug_urls"]): value(i=rng.randint(0, 1))},
             }
             for _ in range(rng.randint(0, 20))
         ]
