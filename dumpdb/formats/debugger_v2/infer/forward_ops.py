@@ -83,11 +83,15 @@ def find_forward_ops(ops: Sequence[OpView]) -> dict[int, AbstractSet[int]]:
     `ops` must be in order of creation. An op with no candidate, or too many, is left out.
     """
     matcher = _ForwardOpMatcher(ops)
+    earlier: list[list[int]] = []  # The groups of ops that are not yet candidates. Only a tape needs any.
     for tape, group in groupby(range(len(ops)), key=lambda index: ops[index].role.tape):
         indices = list(group)
         if tape:
+            for candidates in earlier:
+                matcher.add_candidates(candidates)
+            earlier.clear()
             matcher.match([index for index in indices if ops[index].op_type not in OPERAND_OPS])
-        matcher.add_candidates(indices)  # Also a tape's ops: a later tape may take the gradient of a gradient.
+        earlier.append(indices)  # Also a tape's ops: a later tape may take the gradient of a gradient.
     return matcher.forward_ops
 
 
@@ -103,6 +107,7 @@ class _ForwardOpMatcher:
 
     def __init__(self, ops: Sequence[OpView]) -> None:
         self._ops = ops
+        self._families = {op.role.gradient_of for op in ops}  # No op of another family is ever looked for.
         self._producers: dict[Hashable, int] = {}
         self._by_family: defaultdict[str, set[int]] = defaultdict(set)
         self._by_scope: defaultdict[tuple[str, str], set[int]] = defaultdict(set)  # By family and name scope.
@@ -116,7 +121,10 @@ class _ForwardOpMatcher:
         for index in indices:
             op = self._ops[index]
             family = op_family(op.op_type)
-            self._producers |= dict.fromkeys(op.outputs, index)
+            for tensor in op.outputs:
+                self._producers[tensor] = index
+            if family not in self._families:
+                continue
             self._by_family[family].add(index)
             for scope in (op.name, op.name.rpartition("/")[0]):
                 self._by_scope[family, scope].add(index)

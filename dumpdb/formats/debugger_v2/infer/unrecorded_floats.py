@@ -78,6 +78,9 @@ class _DtypeGroup:
 
 def find_unrecorded_floats(ops: Sequence[ObservedOp]) -> UnrecordedFloats:
     """Finds the unrecorded floats among the ops of one graph, or among the eager ops."""
+    suspects = [op for op in ops if op.has_run and not op.is_recorded and op.op_type in _COMPUTING]
+    if not suspects:
+        return UnrecordedFloats(set(), False)
     parents: dict[Hashable, Hashable] = {}  # A union-find forest of tensors.
 
     def root(tensor: Hashable) -> Hashable:
@@ -91,15 +94,15 @@ def find_unrecorded_floats(ops: Sequence[ObservedOp]) -> UnrecordedFloats:
             parents[root(op.output)] = root(tensor)
 
     groups: defaultdict[Hashable, _DtypeGroup] = defaultdict(_DtypeGroup)
+    for op in suspects:
+        groups[root(op.output)].unrecorded_op_types.add(op.op_type)
     for op in ops:
         base_type = op.op_type.rstrip("23D")  # FFT2D and FFT3D count as FFT.
-        group = groups[root(op.output)]
-        group.is_recorded |= op.is_recorded
-        group.is_inexact |= op.op_type in _INEXACT or (op.is_gradient and op.op_type in _CONTRACTING)
-        group.is_complex |= base_type in _GIVING_COMPLEX
-        group.has_gradient |= op.is_gradient and op.op_type in _COMPUTING
-        if op.has_run and not op.is_recorded and op.op_type in _COMPUTING:
-            group.unrecorded_op_types.add(op.op_type)
+        if group := groups.get(root(op.output)):
+            group.is_recorded |= op.is_recorded
+            group.is_inexact |= op.op_type in _INEXACT or (op.is_gradient and op.op_type in _CONTRACTING)
+            group.is_complex |= base_type in _GIVING_COMPLEX
+            group.has_gradient |= op.is_gradient and op.op_type in _COMPUTING
         if op.inputs and base_type in _TAKING_COMPLEX:
             groups[root(op.inputs[0])].is_complex = True
         if op.writes_variable and op.has_run:
