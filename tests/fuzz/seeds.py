@@ -42,7 +42,9 @@ def _candidates(target):
             return whole + [parse("Event", event).log_message.message.encode() for event in whole]
         case "v2_records":
             files = [Path(f"{stem}.{file_sets.TRACES}") for stem in _v2_stems()]
-            return [path.read_bytes()[:600] for path in files] + [SEPARATOR.join(_payloads(path)[:3]) for path in files]
+            others = [_file_set(stem, (1, 1, 1, 2, 1, 1), marked=False) for stem in _v2_stems()[::4]]
+            traces = [SEPARATOR.join(_payloads(path)[:3]) for path in files]
+            return [path.read_bytes()[:600] for path in files] + traces + others
         case "grpc_stream":
             return [SEPARATOR.join(events) for events in _streams()]
         case "slices_and_ranges":
@@ -75,8 +77,11 @@ def _payloads(path):
     return [content[start : start + length] for start, length, *_ in records._scan(content)[0].tolist()]
 
 
-def _file_set(stem, counts):
-    """Encodes the last `counts` records of each file of a Debugger V2 file set as one input for `v2_file_set`."""
+def _file_set(stem, counts, marked=True):
+    """Encodes the last `counts` records of each file of a Debugger V2 file set as one input for `v2_file_set`.
+
+    Unless `marked`, the records lack the byte that says which file they are from.
+    """
     pieces = []
     for number, (suffix, count) in enumerate(zip(file_sets.SUFFIXES, counts, strict=True)):
         for payload in _payloads(Path(f"{stem}.{suffix}"))[-count:]:
@@ -90,5 +95,5 @@ def _file_set(stem, counts):
                 location.DiscardUnknownFields()
                 del location.stack_frame_ids[:-1]
                 getattr(event, kind).code_location = location.SerializeToString()
-            pieces.append(bytes([number]) + event.SerializeToString())
+            pieces.append((bytes([number]) if marked else b"") + event.SerializeToString())
     return SEPARATOR.join(pieces)

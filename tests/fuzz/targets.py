@@ -13,7 +13,7 @@ import numpy as np
 from dumpdb.errors import DumpdbError
 from dumpdb.formats.arrow_tables import table
 from dumpdb.formats.debugger_v2 import file_sets
-from dumpdb.formats.debugger_v2.decode import execution_fields, records
+from dumpdb.formats.debugger_v2.decode import execution_fields, plain_fields, records
 from dumpdb.formats.dtypes import STRING
 from dumpdb.formats.problems import Damaged
 from dumpdb.formats.protos import message_class, parse
@@ -135,6 +135,29 @@ def v2_records(data):
         problems = []
         found = list(records.events(MemorySource({"file": content}), "file", len(content), problems))
         assert problems or (len(found), used) == (len(rows), len(content))
+        check_plain_records(records.Chunk(content, 0, rows, [], None))
+
+
+def check_plain_records(chunk):
+    """Checks that protobuf agrees with C on each record that C reads as plain. Returns how many there are."""
+    ops = plain_fields.plain_ops(chunk)
+    traces = plain_fields.plain_fields(chunk.buffer, chunk.rows, plain_fields.TRACE)
+    count = 0
+    for row, op, trace, source in zip(chunk.rows, ops, traces, plain_fields.plain_source_files(chunk), strict=True):
+        count += bool(op or trace or source)
+        if op:
+            made = parse("DebugEvent", chunk.payload(row)).graph_op_creation
+            assert op[:6] == (made.op_type, made.op_name, None, made.graph_id, None, made.input_names[:])
+            assert op[6:8] == (made.num_outputs, made.code_location)
+        if source:
+            file = parse("DebugEvent", chunk.payload(row)).source_file
+            assert (source[0], source[1].to_pylist()) == (file.file_path, file.lines[:])
+        if trace:
+            with suppress(Damaged):  # C only hashes the tensor, and protobuf parses one with each hash.
+                seen = parse("DebugEvent", chunk.payload(row)).graph_execution_trace
+                assert trace[:4] == (seen.tfdbg_context_id, seen.op_name, seen.output_slot, seen.tensor_debug_mode)
+                assert trace[5] == seen.device_name
+    return count
 
 
 def v2_file_set(data):

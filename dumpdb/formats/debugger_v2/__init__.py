@@ -14,5 +14,6 @@ imports only from those after it:
     infer/         What is deduced from the records: steps, names, edges, layers, missing data.
     decode/        What the records say.
     file_sets.py   The names of the six files.
-    _records.c     An optional, faster version of the inner loops of decode/.
+    _records.c     An optional, faster version of the inner loops of decode/ and of infer/row_encoding.py. It includes
+                   plain_fields.h and row_encoding.h.
 """

@@ -1,16 +1,19 @@
-/* Splits a buffer into TFRecords, checks them, and finds what differs among records of one kind. See decode/. */
+/* Splits a buffer into TFRecords, checks them, and finds what differs among records of one kind. See decode/.
+ * The two headers beside it have the module's other functions. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdlib.h>
 
 #include "../wire.h"
+#include "row_encoding.h"
 
 enum { START, LENGTH, IS_VALID, TIME_BITS, CONTENT_START, CONTENT_LENGTH, TEMPLATE, WIDTH };
-enum { HEADER = 12, FOOTER = 4, MOST_LEADING_FIELDS = 64 };
-enum { WALL_TIME = 1, EXECUTION = 9, TRACE = 10 };             /* Fields of an event, */
-enum { INPUTS = 4, OUTPUTS = 5, TENSORS = 7, TENSOR = 5 };     /* of an execution or a trace, */
-enum { DTYPE = 1, CONTENT = 4, STRING = 7 };                   /* and of a tensor, with one dtype. */
+enum { HEADER = 12, FOOTER = 4, MOST_LEADING_FIELDS = 64, AHEAD = 16 };
+enum { WALL_TIME = 1, SOURCE_FILE = 4, EXECUTION = 9, TRACE = 10 }; /* Fields of an event, */
+enum { PATH = 1, HOST = 2, LINES = 3 };                             /* of a source file, */
+enum { INPUTS = 4, OUTPUTS = 5, TENSORS = 7, TENSOR = 5 };          /* of an execution or a trace, */
+enum { DTYPE = 1, CONTENT = 4, STRING = 7 };                        /* and of a tensor, with one dtype. */
 
 static uint32_t table[256];
 
@@ -41,17 +44,25 @@ static int is_valid(const uint8_t *at, size_t length) {
     return stored == (crc >> 15 | crc << 17) + 0xA282EAD8u;
 }
 
+static inline uint64_t fold(uint64_t word, uint64_t factor) {
+    __uint128_t product = (__uint128_t)(word ^ 0x243F6A8885A308D3u) * factor;
+    return (uint64_t)product ^ (uint64_t)(product >> 64);
+}
+
+/* Mixes 16 bytes into a hash. Only one of the two multiplications has to wait for the previous step. */
+static inline uint64_t mix_step(uint64_t hash, const uint8_t *at) {
+    uint64_t words[2];
+    memcpy(words, at, 16);
+    return fold(hash ^ words[0], 0x9E3779B97F4A7C15u) + fold(words[1], 0xC2B2AE3D27D4EB4Fu);
+}
+
 /* Returns the hash with the bytes from `at` to `end` mixed in. */
 static uint64_t mix(uint64_t hash, const uint8_t *at, const uint8_t *end) {
-    for (uint64_t word; at < end; at += 8) {
-        word = 0;
-        if (end - at >= 8) memcpy(&word, at, 8);
-        else memcpy(&word, at, (size_t)(end - at));
-        __uint128_t product = (__uint128_t)(hash ^ word ^ 0x243F6A8885A308D3u) * 0x9E3779B97F4A7C15u;
-        hash = (uint64_t)product ^ (uint64_t)(product >> 64);
-        if (end - at <= 8) break;
-    }
-    return hash;
+    uint8_t padded[16] = {0};
+    const uint8_t *last = end - at < 16 ? memcpy(padded, at, (size_t)(end - at)) : end - 16;
+    hash += fold((uint64_t)(end - at), 0xD6E8FEB86659FD93u);
+    for (; end - at > 16; at += 16) hash = mix_step(hash, at);
+    return mix_step(hash, last);
 }
 
 /* Finds a length-delimited field by its number, as find_field in wire.py does. */
@@ -108,6 +119,10 @@ static PyObject *scan(PyObject *module, PyObject *arguments) {
     return Py_BuildValue("nn", count, (Py_ssize_t)(at - base));
 }
 
+static int is_inside(const int64_t *row, Py_ssize_t size) {
+    return row[START] >= 0 && row[LENGTH] >= 0 && row[LENGTH] <= size - row[START];
+}
+
 /* A list of fixed capacity. It also counts the items that do not fit, so that the caller can retry with more room. */
 typedef struct {
     int64_t *items;
@@ -151,7 +166,7 @@ static PyObject *split(PyObject *module, PyObject *arguments) {
     Py_BEGIN_ALLOW_THREADS
     for (Py_ssize_t number = 0; number < rows.len / (WIDTH * 8); number++) {
         const int64_t *row = (const int64_t *)rows.buf + WIDTH * number;
-        if (row[START] < 0 || row[LENGTH] < 0 || row[LENGTH] > data.len - row[START]) break;
+        if (!is_inside(row, data.len)) break;
         append(&out, (int64_t)split_record(base, base + row[START], base + row[START] + row[LENGTH], &ids, &contents));
         append(&out, ids.count), append(&out, contents.count / 2);
     }
@@ -185,10 +200,41 @@ static PyObject *number(PyObject *module, PyObject *arguments) {
     return PyLong_FromLongLong(count);
 }
 
+/* Reads a vector of float64 at each start, and writes the elements at the given indices as counts: one column of
+ * int64 after another. What is not a valid count is clamped, and what lies outside the buffer is 0. */
+static PyObject *counts(PyObject *module, PyObject *arguments) {
+    Py_buffer data, given, chosen, found;
+    if (!PyArg_ParseTuple(arguments, "y*y*y*w*", &data, &given, &chosen, &found)) return NULL;
+    const int64_t *starts = given.buf;
+    const uint8_t *base = data.buf, *indices = chosen.buf;
+    Py_ssize_t length = chosen.len ? Py_MIN(given.len, found.len / chosen.len) / 8 : 0;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t at = 0; at < length; at++) {
+        if (at + AHEAD < length) __builtin_prefetch((void *)((uintptr_t)base + starts[at + AHEAD] + 8 * indices[0]));
+        int64_t room = starts[at] < 0 ? 0 : (data.len - starts[at]) / 8;
+        for (Py_ssize_t column = 0; column < chosen.len; column++) {
+            double value = 0;
+            if (indices[column] < room) memcpy(&value, base + starts[at] + 8 * indices[column], 8);
+            int64_t count = (int64_t)(value > -1 && value < 0x1p53 ? value : value > 0 ? 0x1p53 : 0);
+            ((int64_t *)found.buf)[column * length + at] = count;
+        }
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&data), PyBuffer_Release(&given), PyBuffer_Release(&chosen), PyBuffer_Release(&found);
+    Py_RETURN_NONE;
+}
+
+#include "plain_fields.h"
+
 static PyMethodDef methods[] = {
     {"scan", scan, METH_VARARGS, NULL},
     {"split", split, METH_VARARGS, NULL},
     {"number", number, METH_VARARGS, NULL},
+    {"counts", counts, METH_VARARGS, NULL},
+    {"plain_fields", plain_fields, METH_VARARGS, NULL},
+    {"source_lines", source_lines, METH_VARARGS, NULL},
+    {"json", json, METH_O, NULL},
+    {"column", column, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_records", NULL, -1, methods};

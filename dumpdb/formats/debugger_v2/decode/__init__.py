@@ -8,6 +8,7 @@ Most records repeat an earlier one but for their time, tensor ids and values. Th
     traces.py             The file of traces.
     execution_log.py      The file of executions.
     execution_fields.py   Separates an execution's tensor ids and values from its template.
+    plain_fields.py       Reads in C the records that have no template.
     definitions.py        The four files that describe the program.
     graph_records.py      The file of graphs.
     stacks.py             The files of source code and stack frames.

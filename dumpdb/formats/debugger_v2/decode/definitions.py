@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from dumpdb.formats.debugger_v2 import file_sets
 from dumpdb.formats.debugger_v2.decode.graph_records import GraphRecords
-from dumpdb.formats.debugger_v2.decode.records import events, microseconds
+from dumpdb.formats.debugger_v2.decode.plain_fields import plain_ops, plain_source_files
+from dumpdb.formats.debugger_v2.decode.records import PlainReader, events, microseconds
 from dumpdb.formats.debugger_v2.decode.stacks import CodeIndex, SourceTexts
 from dumpdb.formats.problems import Problem
 from dumpdb.formats.protos import Message
@@ -53,16 +54,17 @@ def read_definitions(
     problems: list[Problem] = []
     peer_problems: list[Problem] = []  # Discarded: each peer set reports its own problems.
 
-    def read(set_name: str, suffix: str) -> Iterator[Message | None]:
+    def read(set_name: str, suffix: str, read_plain: PlainReader | None = None) -> Iterator[Message | None]:
         path = f"{set_name}.{suffix}"
-        return events(source, path, sizes.get(path, 0), problems if set_name == name else peer_problems)
+        return events(source, path, sizes.get(path, 0), problems if set_name == name else peer_problems, read_plain)
 
     code = CodeIndex()
     graph_records = GraphRecords()
     texts: SourceTexts = {}
     for set_name in (*peer_sets, name):
-        texts |= code.add(read(set_name, file_sets.SOURCE_FILES), read(set_name, file_sets.STACK_FRAMES))
-        graph_records.add(read(set_name, file_sets.GRAPHS), code)
+        source_files = read(set_name, file_sets.SOURCE_FILES, plain_source_files)
+        texts |= code.add(source_files, read(set_name, file_sets.STACK_FRAMES))
+        graph_records.add(read(set_name, file_sets.GRAPHS, plain_ops), code)
     code.scan_sources(texts)
     times = [int(microseconds(event.wall_time)) for event in read(name, file_sets.METADATA) if event]
     had_read_error = any(problem.kind == "unreadable_file" for problem in problems + peer_problems)

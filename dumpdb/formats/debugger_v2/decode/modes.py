@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dumpdb.formats.debugger_v2.decode import records
 from dumpdb.formats.debugger_v2.decode.records import Integers, factorize
 from dumpdb.formats.dtypes import STRING, dtype_name
 from dumpdb.formats.problems import Damaged
@@ -149,22 +150,31 @@ def _decode_full_tensors(
 
 
 def _decode_summaries(layout: _SummaryLayout, buffer: bytes, starts: Integers) -> DecodedValues:
-    # A view with one vector starting at every byte lets a single index operation gather them all.
-    width = 8 * layout.length
-    vector_at_byte = np.ndarray((len(buffer) - width + 1,), f"V{width}", buffer, strides=(1,))
-    vectors = vector_at_byte[starts].view("<f8").reshape(-1, layout.length)
-    np.fmin(np.fmax(vectors, 0, out=vectors), 2.0**53, out=vectors)  # Clamp to valid counts, in case of bad data.
-    columns: Columns = {name: vectors[:, index].astype(np.int64) for name, index in layout.columns.items()}
+    counts = _counts(buffer, starts, list(layout.columns.values()))
+    columns: Columns = dict(zip(layout.columns, counts, strict=True))
     columns["initialized"] = np.ones(len(starts), bool)
     if not layout.type_elements:
         return DecodedValues([TensorType()], np.zeros(len(starts), np.int64), columns)
 
+    type_elements = _counts(buffer, starts, layout.type_elements)
     type_hashes = np.zeros(len(starts), np.int64)
-    for index in layout.type_elements:
-        type_hashes = (type_hashes ^ type_hashes >> 29 ^ vectors[:, index].astype(np.int64)) * 0x1E3779B97F4A7C15
+    for element in type_elements:
+        type_hashes = (type_hashes ^ type_hashes >> 29 ^ element) * 0x1E3779B97F4A7C15
     firsts, type_numbers = factorize(type_hashes)
     types = [
         TensorType(dtype_name(code), tuple(dimensions[:rank]) if rank <= len(dimensions) else None)
-        for code, rank, *dimensions in vectors[firsts][:, layout.type_elements].astype(np.int64).tolist()
+        for code, rank, *dimensions in type_elements[:, firsts].T.tolist()
     ]
     return DecodedValues(types, type_numbers, columns)
+
+
+def _counts(buffer: bytes, starts: Integers, indices: list[int]) -> Integers:
+    """Returns one row for each index, with that element of the summaries at `starts`, clamped to a valid count."""
+    if records.kernel:
+        counts = np.empty((len(indices), len(starts)), np.int64)
+        records.kernel.counts(buffer, np.ascontiguousarray(starts), bytes(indices), counts)
+        return counts
+    # A view with one number starting at every byte lets a single index operation gather them all.
+    number_at_byte = np.ndarray((len(buffer) - 7,), "<f8", buffer, strides=(1,))
+    numbers = number_at_byte[starts + 8 * np.array(indices)[:, None]]
+    return np.asarray(np.fmin(np.fmax(numbers, 0), 2.0**53), np.int64)

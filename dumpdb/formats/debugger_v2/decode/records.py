@@ -5,7 +5,7 @@ checksum). Each payload is a DebugEvent. The C module `_records` does the scanni
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO
@@ -55,7 +55,7 @@ class Chunk:
     problems: list[Problem]
     next_offset: int | None  # Where the next chunk starts; None at the end of the file.
 
-    def payload(self, row: Integers) -> bytes:
+    def payload(self, row: Integers | list[int]) -> bytes:
         """Returns the serialized DebugEvent of one of the rows."""
         return self.buffer[row[START] : row[START] + row[LENGTH]]
 
@@ -72,6 +72,10 @@ class Chunk:
         }
 
 
+# Reads each record of a chunk without protobuf, or gives None for it. See plain_fields.py.
+PlainReader = Callable[[Chunk], Iterable[tuple[Any, ...] | None]]
+
+
 def read_chunk(source: Source, path: str, offset: int, size: int) -> Chunk:
     """Reads the chunk that starts at `offset`. Bytes beyond `size` are ignored, even if the file has grown."""
     try:
@@ -81,22 +85,23 @@ def read_chunk(source: Source, path: str, offset: int, size: int) -> Chunk:
         return _empty_chunk(offset, lost(path, error), None)
 
 
-def events(source: Source, path: str, size: int, problems: list[Problem]) -> Iterator[Message | None]:
-    """Yields the DebugEvent of each record, and None in place of one or more damaged records."""
+def events(
+    source: Source, path: str, size: int, problems: list[Problem], read_plain: PlainReader | None = None
+) -> Iterator[Message | None]:
+    """Yields the DebugEvent of each record, and None in place of one or more damaged records.
+
+    A record that `read_plain` can read is not parsed: its tuple is yielded in place of the event.
+    """
     offset: int | None = 0 if size else None
     while offset is not None:
         chunk = read_chunk(source, path, offset, size)
         problems += chunk.problems
-        for start, length, is_valid in chunk.rows[:, : IS_VALID + 1].tolist():
-            event = None
-            try:
-                event = parse("DebugEvent", chunk.buffer[start : start + length]) if is_valid else None
-            except Damaged as error:
-                problems.append(lost(path, error))
-            yield event
+        for number, plain in enumerate(read_plain(chunk) if read_plain else [None] * len(chunk.rows)):
+            yield plain or _event(chunk, chunk.rows[number].tolist(), path, problems)
         if chunk.problems and not len(chunk.rows):
             yield None
         offset = chunk.next_offset
+        del chunk  # The next buffer can then reuse its memory, which is quicker than getting new pages.
 
 
 def factorize(keys: NDArray[np.integer[Any]]) -> tuple[Integers, Integers]:
@@ -146,6 +151,14 @@ def read_record(file: BinaryIO, offset: int, size: int) -> bytes:
 def microseconds(seconds: float | NDArray[np.float64]) -> Integers:
     """Converts wall times to whole microseconds. NaN and out-of-range times are clamped."""
     return np.asarray(np.rint(np.fmin(np.fmax(seconds, 0), 1e12) * 1e6), np.int64)
+
+
+def _event(chunk: Chunk, row: list[int], path: str, problems: list[Problem]) -> Message | None:
+    try:
+        return parse("DebugEvent", chunk.payload(row)) if row[IS_VALID] else None
+    except Damaged as error:
+        problems.append(lost(path, error))
+        return None
 
 
 def _empty_chunk(offset: int, problem: Problem, next_offset: int | None) -> Chunk:

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 
 from dumpdb.formats.arrow_tables import table
+from dumpdb.formats.columns import from_list, from_numpy
 from dumpdb.formats.debugger_v2.decode.variable_names import variable_made_at
 from dumpdb.formats.ownership import USER, ownerships_of
 from dumpdb.formats.problems import Damaged
@@ -13,7 +15,9 @@ from dumpdb.formats.protos import Message, parse
 
 Frame = tuple[str | None, int, str]  # File path (None if unknown), line and function.
 Stack = tuple[int, ...]  # Indices into `CodeIndex.frames`, outermost first.
-SourceTexts = dict[str, Message]  # The lines of each source file by path, left in their message until needed.
+SourceTexts = dict[str, pa.Array]  # The lines of each source file, by path.
+
+_NO_LINES = from_list([], pa.string())
 
 
 @dataclass
@@ -33,7 +37,10 @@ class CodeIndex:
         self._by_code_location: dict[bytes, int] = {}
 
     def add(self, source_files: Iterable[Message | None], stack_frames: Iterable[Message | None]) -> SourceTexts:
-        """Adds the frames of one file set and returns its source files. A None in the input marks damaged records."""
+        """Adds the frames of one file set and returns its source files.
+
+        A None in the input marks damaged records, and a tuple has the path and the lines of a plain source file.
+        """
         # A frame names its file by position. After a damaged record, the positions are unknown.
         paths: list[str] = []
         are_positions_known = True
@@ -42,9 +49,13 @@ class CodeIndex:
             if event is None:
                 are_positions_known = False
                 continue
-            texts[event.source_file.file_path] = event.source_file.lines
+            if isinstance(event, tuple):
+                file_path, texts[file_path] = event
+            else:
+                file_path = event.source_file.file_path
+                texts[file_path] = from_list(event.source_file.lines[:], pa.string())
             if are_positions_known:
-                paths.append(event.source_file.file_path)
+                paths.append(file_path)
         for event in filter(None, stack_frames):
             location = event.stack_frame_with_id.file_line_col
             path = paths[location.file_index] if 0 <= location.file_index < len(paths) else None
@@ -55,10 +66,10 @@ class CodeIndex:
     def scan_sources(self, texts: SourceTexts) -> None:
         """Stores each file's owner, the variable names and the KERAS_BACKEND lines. Later ingests reuse these."""
         self.ownerships = ownerships_of(texts)
-        names = (variable_made_at(texts.get(path or "", ()), line) for path, line, _ in self.frames)
+        names = (variable_made_at(texts.get(path or "", _NO_LINES), line) for path, line, _ in self.frames)
         self.variables = [(frame, name) for frame, name in enumerate(names) if name is not None]
-        user_lines = (line for path, lines in texts.items() if self.ownerships[path] == USER for line in lines)
-        self.backend_lines = [line for line in user_lines if "KERAS_BACKEND" in line]
+        user_files = (lines.to_pylist() for path, lines in texts.items() if self.ownerships[path] == USER)
+        self.backend_lines = [line for lines in user_files for line in lines if "KERAS_BACKEND" in line]
 
     def stack_number(self, code_location: bytes) -> int:
         """Returns the index in `stacks` of a serialized CodeLocation, adding the stack if it is new."""
@@ -96,15 +107,12 @@ class CodeIndex:
         frames = (
             (number, path, line or None, function or None) for number, (path, line, function) in enumerate(self.frames)
         )
-        # One file at a time, since all the lines together take far more memory as strings.
-        files = [
-            table("source_files", [(path, ownership, texts[path][:] if texts else None)])
-            for path, ownership in self.ownerships.items()
-        ]
-        return {
-            "source_files": pa.concat_tables([table("source_files", []), *files]),
-            "frames": table("frames", frames),
-        }
+        files = table("source_files", ((path, ownership, None) for path, ownership in self.ownerships.items()))
+        if texts:
+            lines = [texts[path] for path in self.ownerships]
+            offsets = from_numpy(np.cumsum([0, *map(len, lines)]), pa.int32())
+            files = files.set_column(2, "lines", pa.ListArray.from_arrays(offsets, pa.concat_arrays(lines)))
+        return {"source_files": files, "frames": table("frames", frames)}
 
 
 def frame_locations(frames: Iterable[Frame]) -> list[str]:

@@ -16,7 +16,7 @@ from dumpdb.sources.base import FileStamp, Source
 from dumpdb.version import __version__
 
 # A cursor with another version is ignored. Raise the number when the cursor, or what the reader infers, changes.
-_CURSOR_VERSION = f"{__version__} 3"
+_CURSOR_VERSION = f"{__version__} 4"
 _FINGERPRINT_BYTES = 4096
 
 

@@ -1,20 +1,23 @@
 """Turns traces, and the values of executions, into rows of the tables `tensors` and `layouts`."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice, repeat
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from dumpdb.formats.arrow_tables import SCHEMAS, TensorLayout, graph_identity, table
-from dumpdb.formats.columns import table_of_columns
+from dumpdb.formats.arrow_tables import SCHEMAS, TensorLayout
+from dumpdb.formats.columns import from_numpy, table_of_columns
 from dumpdb.formats.debugger_v2.decode import modes
 from dumpdb.formats.debugger_v2.decode.records import Integers, factorize, no_integers
-from dumpdb.formats.debugger_v2.decode.traces import TraceChunk, TracedTensor
+from dumpdb.formats.debugger_v2.decode.traces import ChunkTensors, TraceChunk, TracedTensor
 from dumpdb.formats.debugger_v2.infer.call_timeline import CallTimeline, FunctionRun, TimelineState
 from dumpdb.formats.debugger_v2.infer.graph_builder import OpPlacement, eager_device, node_prefix
 from dumpdb.formats.debugger_v2.infer.program import Program
+from dumpdb.formats.debugger_v2.infer.row_encoding import identity, keyed_table, to_json
 from dumpdb.formats.debugger_v2.infer.trace_counts import TraceCounts
 from dumpdb.formats.interface import RowBatch
 
@@ -42,6 +45,7 @@ class TraceRows:
         self.counts = TraceCounts()
         self._sealed: SealedTraces | None = None
         self._tensor_numbers: dict[TracedTensor, int] = {}
+        self._numbers_by_key: dict[int, int] = {}  # The same numbers, by `ChunkTensors.keys`.
         # Index 2 * n: the layout id of tensor n. Index 2 * n + 1: its id when its function is secondary. -1 if unused.
         self._layout_ids = no_integers()
 
@@ -59,7 +63,7 @@ class TraceRows:
 
     def add(self, chunk: TraceChunk) -> RowBatch:
         """Returns the rows of a chunk, and calls `seal` at the first trace that belongs to an unfinished step."""
-        numbers = self._register(chunk.tensors)[chunk.tensor_numbers]
+        numbers = self._numbers_of(chunk.tensors)[chunk.tensor_numbers]
         times = chunk.columns["timestamp"]
 
         def add_part(part: slice) -> NDArray[np.bool_]:
@@ -78,7 +82,7 @@ class TraceRows:
         new_keys = keys[self._layout_ids[keys] < 0]
         new_keys = new_keys[factorize(new_keys)[0]]
         layouts = [self._layout(self.counts.tensors[key // 2], bool(key % 2)) for key in new_keys.tolist()]
-        ids = [layout.identity() for layout in layouts]
+        ids = _layout_ids(layouts)
         self._layout_ids[new_keys] = ids
         return _rows(ids, layouts, self._layout_ids[keys], chunk.columns)
 
@@ -99,22 +103,34 @@ class TraceRows:
         devices = [self.placement.devices[tensor.graph_id, tensor.op_name] for tensor in counts.tensors]
         functions = dict.fromkeys(graphs[tensor.graph_id].function or "" for tensor in counts.tensors)
         labels = [graphs[function].label for function in functions]
-        return graph_identity([names, devices, labels, self.timeline.dependencies(len(names), state)])
+        return identity(names, devices, labels, [self.timeline.dependencies(len(names), state)])
+
+    def _numbers_of(self, tensors: ChunkTensors) -> Integers:
+        """Returns the number of each of a chunk's tensors, and registers those whose keys are new."""
+        if len(self._numbers_by_key) > 2 * len(self._tensor_numbers):  # A string tensor has a key for every value.
+            self._numbers_by_key.clear()
+        numbers = np.fromiter(map(self._numbers_by_key.get, tensors.keys, repeat(-1)), np.int64, len(tensors.keys))
+        new = np.flatnonzero(numbers < 0)
+        numbers[new] = self._register(tensors.at(new))
+        self._numbers_by_key.update(
+            zip(map(tensors.keys.__getitem__, new.tolist()), numbers[new].tolist(), strict=True)
+        )
+        return numbers
 
     def _register(self, tensors: Sequence[TracedTensor]) -> Integers:
         """Returns the number of each tensor. Adds new tensors to the graphs, placement, counts and timeline."""
-        new_tensors = []
-        for tensor in tensors:
-            if tensor not in self._tensor_numbers:
-                self._tensor_numbers[tensor] = len(self._tensor_numbers)
-                new_tensors.append(tensor)
-                self._program.functions.ensure_op(tensor.graph_id, tensor.op_name)
-                self._note_placement(tensor)
+        known = self._tensor_numbers
+        known_count = len(known)
+        numbers = [known.setdefault(tensor, len(known)) for tensor in tensors]
+        new_tensors = list(islice(known, known_count, None))
+        for tensor in new_tensors:
+            self._program.functions.ensure_op(tensor.graph_id, tensor.op_name)
+            self._note_placement(tensor)
         if new_tensors:
             self.counts.add_tensors(new_tensors)
             self.timeline.add_tensors(new_tensors)
             self._layout_ids = np.concatenate([self._layout_ids, np.full(2 * len(new_tensors), -1)])
-        return np.array([self._tensor_numbers[tensor] for tensor in tensors], np.int64)
+        return np.array(numbers, np.int64)
 
     def _note_placement(self, tensor: TracedTensor) -> None:
         placement = self.placement
@@ -152,7 +168,7 @@ class ExecutionRows:
             device_id, name, slot, mode = outputs[output_number]
             device = eager_device(program, placement, device_id)
             self._layouts.append(_layout(device, name, slot, mode, path, types[type_number]))
-        self._ids = [layout.identity() for layout in self._layouts]
+        self._ids = _layout_ids(self._layouts)
         self._id_of_value = np.array(self._ids, np.int64)[layout_numbers]
 
     def layouts_hash(self, value_count: int) -> int:
@@ -177,6 +193,11 @@ def _layout(
     return TensorLayout(device, node_name, slot, mode, path, False, tensor_type.dtype, tensor_type.shape, has_values)
 
 
+def _layout_ids(layouts: Sequence[TensorLayout]) -> list[int]:
+    """Returns `TensorLayout.identity` of each layout, more quickly."""
+    return [xxhash.xxh3_64_intdigest(to_json(layout)) >> 1 for layout in layouts]
+
+
 def _rows(
     new_ids: Sequence[int], new_layouts: Sequence[TensorLayout], layout_ids: Integers, columns: modes.Columns
 ) -> RowBatch:
@@ -184,6 +205,5 @@ def _rows(
     columns = columns | {"layout_id": layout_ids, "measured": np.ones(len(layout_ids), bool)}
     tables = {"tensors": table_of_columns(SCHEMAS["tensors"], columns)}
     if new_layouts:
-        rows = ((layout_id, *layout) for layout_id, layout in zip(new_ids, new_layouts, strict=True))
-        tables["layouts"] = table("layouts", rows)
+        tables["layouts"] = keyed_table("layouts", [from_numpy(np.array(new_ids), pa.int64())], list(new_layouts))
     return RowBatch(tables)

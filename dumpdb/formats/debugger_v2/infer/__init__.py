@@ -32,6 +32,7 @@ The passes, in order. `program.py` runs the first group, and incremental/ the ot
     step_ops.py             Describes each step's eager ops, so that equal steps can share a graph.
     node_contexts.py        Finds each node's layer, phase and forward op, with layer_names.py and forward_ops.py.
     step_graphs.py          Gives each step its graph, which graph_builder.py builds.
+    row_encoding.py         Turns a graph's rows into its id and its Arrow tables.
 4. Problems:
     missing_data.py         Finds records that never reached the disk.
     coverage.py             Finds what an undamaged dump did not record, with unrecorded_floats.py.

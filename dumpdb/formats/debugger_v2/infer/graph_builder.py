@@ -5,11 +5,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from dumpdb.formats.arrow_tables import Edge, NodeContext, NodeRow, Watch, graph_identity, graph_tables
+from dumpdb.formats.arrow_tables import NodeContext
 from dumpdb.formats.debugger_v2.decode.stacks import Stack
 from dumpdb.formats.debugger_v2.infer.argument_edges import ArgumentMatch, ArgumentMatches, parameter_names
 from dumpdb.formats.debugger_v2.infer.call_timeline import FunctionRun
@@ -21,6 +23,7 @@ from dumpdb.formats.debugger_v2.infer.function_graphs import DebuggedGraph, OpOu
 from dumpdb.formats.debugger_v2.infer.nested_call_edges import is_nested_call
 from dumpdb.formats.debugger_v2.infer.op_types import SHAPE_ONLY, writes_variable
 from dumpdb.formats.debugger_v2.infer.program import Program
+from dumpdb.formats.debugger_v2.infer.row_encoding import Row, graph_table, identity, stack_table
 from dumpdb.formats.debugger_v2.infer.step_ops import StepOp
 
 
@@ -48,10 +51,30 @@ def node_prefix(program: Program, run: FunctionRun) -> str:
     return f"{program.functions.graphs[run.function].label}/" if run.is_secondary else ""
 
 
+class Node(NamedTuple):
+    """What is known of a node when it is added to a graph."""
+
+    device: str
+    op_type: str | None
+
+
+class FunctionNodes(NamedTuple):
+    """What a function adds to the graph of every step that it runs in. All names are node names with their prefix."""
+
+    nodes: dict[str, Node]
+    stacks: dict[str, Stack]
+    parameter_names: dict[str, str]
+    edges: dict[tuple[str, int], DataEdge]  # By target and position.
+    watches: dict[OpOutput, str]  # The debug mode of each.
+
+
 class ProgramLinks:
-    """The lookups that all steps' graphs share: tensor producers, edges, call arguments and variable names."""
+    """The lookups that all steps' graphs share: tensor producers, functions, call arguments and variable names."""
 
     def __init__(self, program: Program, placement: OpPlacement) -> None:
+        self._program = program
+        self._placement = placement
+        self._function_nodes: dict[FunctionRun, FunctionNodes] = {}
         self.producers = find_producers(program.executions)
         self.function_edges = EdgesByFunction(program.functions, program.facts)
         self.arguments = ArgumentMatches(program, self.producers)
@@ -64,19 +87,48 @@ class ProgramLinks:
         # By the node of a variable's handle.
         self.variable_names = {node_name: names[stack] for node_name, stack in handles.items() if names[stack]}
 
+    def function_nodes(self, run: FunctionRun) -> FunctionNodes:
+        """Returns what a function adds to a step's graph. The result is shared, and must not be changed."""
+        if run in self._function_nodes:
+            return self._function_nodes[run]
+        prefix = node_prefix(self._program, run)
+        placement = self._placement
+        graph_ids = self.function_edges.graph_ids
+        members = self._program.functions.members(run.function)
+        outermost = members[0]
+        nodes, stacks, watches = {}, {}, {}
+        modes = [mode for graph in members for mode in placement.watched[graph_ids[graph]].values()]
+        for graph in members:
+            graph_id, node_names = graph_ids[graph], graph.node_names
+            watched = placement.watched[graph_id]
+            if not watched and graph.is_control_flow:
+                # A watch without a tensor shows that the branch never ran, and so passed nothing on.
+                watched = {(name, 0): modes[0] for name in graph.placeholders()}
+            for name, op in graph.ops.items():
+                node_name = prefix + node_names[name]
+                nodes[node_name] = Node(placement.device(graph_id, name), op.op_type)
+                stacks[node_name] = op.stack
+            watches.update({(prefix + node_names[name], slot): mode for (name, slot), mode in watched.items()})
+        edges = self.function_edges[run.function].edges
+        if prefix:
+            edges = [edge._replace(source=prefix + edge.source, target=prefix + edge.target) for edge in edges]
+        by_input = {(edge.target, edge.position): edge for edge in reversed(edges)}  # The first of each is kept.
+        parameters = parameter_names(self._program, outermost)
+        names = {prefix + outermost.node_names[name]: parameter for name, parameter in parameters.items()}
+        # Sorted once here, they take little time to sort again in each graph.
+        self._function_nodes[run] = FunctionNodes(_sorted(nodes), stacks, names, _sorted(by_input), _sorted(watches))
+        return self._function_nodes[run]
+
 
 class StepGraphBuilder:
     """Builds the nodes, edges and watches of one step. If a node or an input is added twice, the first is kept."""
 
-    def __init__(
-        self, program: Program, placement: OpPlacement, links: ProgramLinks, contexts: Mapping[str, NodeContext]
-    ) -> None:
+    def __init__(self, program: Program, links: ProgramLinks, contexts: Mapping[str, NodeContext]) -> None:
         self._program = program
-        self._placement = placement
         self._links = links
         # By node name:
         self._contexts = contexts
-        self._nodes: dict[str, NodeRow] = {}
+        self._nodes: dict[str, Node] = {}
         self._stacks: dict[str, Stack] = {}
         self._roles: dict[str, str] = {}  # For the column `nodes.role`.
         self._parameter_names: dict[str, str] = {}
@@ -116,28 +168,17 @@ class StepGraphBuilder:
         return self._tables()
 
     def _add_function(self, run: FunctionRun, step_has_call: bool) -> None:
+        function = self._links.function_nodes(run)
+        self._nodes = function.nodes | self._nodes
+        self._stacks |= function.stacks | self._stacks
+        self._edges = function.edges | self._edges
+        self._watches |= function.watches
+        self._parameter_names |= function.parameter_names
         prefix = node_prefix(self._program, run)
-        graph_ids = self._links.function_edges.graph_ids
-        members = self._program.functions.members(run.function)
-        outermost = members[0]
-        modes = [mode for graph in members for mode in self._placement.watched[graph_ids[graph]].values()]
-        for graph in members:
-            watched = self._placement.watched[graph_ids[graph]]
-            if not watched and graph.is_control_flow:
-                # A watch without a tensor shows that the branch never ran, and so passed nothing on.
-                watched = {(name, 0): modes[0] for name in graph.placeholders()}
-            for name, op in graph.ops.items():
-                node_name = prefix + graph.node_names[name]
-                self._add_node(self._placement.device(graph_ids[graph], name), node_name, op.op_type)
-                self._stacks.setdefault(node_name, op.stack)
-            self._watches |= {(prefix + graph.node_names[name], slot): mode for (name, slot), mode in watched.items()}
-        for edge in self._links.function_edges[run.function].edges:
-            self._add_edge(edge._replace(source=prefix + edge.source, target=prefix + edge.target) if prefix else edge)
+        outermost = self._program.functions.graphs[run.function]
         if outermost.is_dataset_function or not step_has_call:
             queue_inputs = self._links.datasets.into_functions[run.function]
             self._queue_inputs |= {prefix + name: inputs for name, inputs in queue_inputs.items()}
-        for name, parameter in parameter_names(self._program, outermost).items():
-            self._parameter_names[prefix + outermost.node_names[name]] = parameter
         if not run.is_secondary and not step_has_call:
             self._mark_feeds_and_results(outermost)
 
@@ -160,12 +201,11 @@ class StepGraphBuilder:
         A function that was first traced on its own lies outside the graph that later calls it.
         """
         graphs = self._program.functions.graphs
-        targets = {target for target, _ in self._edges}
         callees = [run for run in runs if run.is_secondary and not graphs[run.function].is_dataset_function]
-        calls = [
-            name for name, node in self._nodes.items() if is_nested_call(name, node.op_type) and name not in targets
-        ]
-        if len(callees) == len(calls) == 1:
+        if len(callees) != 1:
+            return
+        calls = [name for name in self._nodes_without_inputs() if is_nested_call(name, self._nodes[name].op_type)]
+        if len(calls) == 1:
             callee = graphs[callees[0].function]
             prefix = node_prefix(self._program, callees[0])
             for edge in return_edges(callee, callee.outputs(), calls[0], 0):
@@ -240,7 +280,7 @@ class StepGraphBuilder:
 
     def _link_queues(self) -> None:
         """Adds the edges through tf.data. A source that did not run in this step becomes a node without inputs."""
-        input_counts = Counter(target for target, _ in self._edges)
+        input_counts = Counter(map(itemgetter(0), self._edges))
         for name, inputs in self._queue_inputs.items():
             if not inputs and self._nodes[name].op_type == "Placeholder":
                 self._roles[name] = "feed"
@@ -252,56 +292,60 @@ class StepGraphBuilder:
 
     def _add_stand_in(self, name: str, role: str, consumer: str, position: int) -> None:
         """Adds a node without an op type, for an input of `consumer` that has no record."""
-        self._nodes[name] = NodeRow(self._nodes[consumer].device, name, None, "{}")
+        self._nodes[name] = Node(self._nodes[consumer].device, None)
         self._roles[name] = role
         self._add_edge(DataEdge(name, 0, consumer, position))
 
     def _add_node(self, device: str, name: str, op_type: str | None) -> None:
-        if name not in self._nodes:
-            self._nodes[name] = NodeRow(device, name, op_type, "{}")
+        self._nodes.setdefault(name, Node(device, op_type))
 
     def _add_edge(self, edge: DataEdge) -> None:
         self._edges.setdefault((edge.target, edge.position), edge)
 
-    def _attributes(self, name: str) -> str:
-        """Returns the JSON for the column `nodes.attributes`."""
-        attributes = {}
-        if input_name := self._parameter_names.get(name):
-            attributes["input_name"] = input_name
-        if variable_name := self._links.variable_names.get(name):
-            attributes["variable_name"] = variable_name
-        return json.dumps(attributes) if attributes else "{}"
+    def _nodes_without_inputs(self) -> set[str]:
+        return self._nodes.keys() - map(itemgetter(0), self._edges)
 
     def _tables(self) -> tuple[int, dict[str, pa.Table]]:
-        targets = {target for target, _ in self._edges}
-        nodes = []
-        for name, node in sorted(self._nodes.items()):
-            is_unlinked = node.op_type in (None, "Placeholder") and name not in targets
-            role = self._roles.get(name, "unlinked" if is_unlinked else None)
-            context = self._contexts.get(name, NodeContext())
-            nodes.append(node._replace(attributes=self._attributes(name), role=role, **context._asdict()))
+        nodes = self._nodes
+        in_order = sorted(self._edges.items(), key=itemgetter(0))
+        # Plain tuples with the fields of Edge and Watch, since named ones take several times as long to make.
         edges = [
-            Edge(
-                self._nodes[edge.source].device,
-                edge.source,
-                edge.slot,
-                self._nodes[edge.target].device,
-                edge.target,
-                edge.position,
-                "data",
-                edge.carried,
-                edge.target_slot,
-                edge.is_inferred,
-            )
-            for _, edge in sorted(self._edges.items())
+            (nodes[src].device, src, slot, nodes[dst].device, dst, position, "data", carried, dst_slot, is_inferred)
+            for _, (src, slot, dst, position, carried, dst_slot, is_inferred) in in_order
         ]
         watches = [
-            Watch(self._nodes[name].device, name, slot, mode, f"{name}:{slot}:{mode}")
-            for (name, slot), mode in sorted(self._watches.items())
+            (nodes[name].device, name, slot, mode, f"{name}:{slot}:{mode}", False, False, None, None)
+            for (name, slot), mode in sorted(self._watches.items(), key=itemgetter(0))
         ]
-        graph_id = graph_identity([nodes, [edge.identity() for edge in edges], watches])
-        stacks = [(name, stack) for name, stack in self._stacks.items() if stack]
-        return graph_id, graph_tables(graph_id, "tensorflow", nodes=nodes, edges=edges, watches=watches, stacks=stacks)
+        rows = {"nodes": self._node_rows(), "edges": edges, "watches": watches}
+        # A false `is_inferred` is left out of the id, as in `Edge.identity`.
+        graph_id = identity(rows["nodes"], [edge if edge[-1] else edge[:-1] for edge in edges], watches)
+        tables = {name: graph_table(name, graph_id, rows[name]) for name in rows}
+        return graph_id, tables | {"stacks": stack_table(graph_id, self._stacks)}
+
+    def _node_rows(self) -> list[Row]:
+        nodes = self._nodes
+        unlinked = [name for name in self._nodes_without_inputs() if nodes[name].op_type in (None, "Placeholder")]
+        roles = dict.fromkeys(unlinked, "unlinked") | self._roles
+        parameters, variables = self._parameter_names, self._links.variable_names
+        named = parameters.keys() | (variables.keys() & nodes.keys())
+        attributes = {name: _attributes(parameters.get(name), variables.get(name)) for name in named}
+        contexts, unknown = self._contexts, NodeContext()
+        return [
+            (device, name, op_type, attributes.get(name, "{}"), roles.get(name), *contexts.get(name, unknown))
+            for name, (device, op_type) in sorted(nodes.items(), key=itemgetter(0))
+        ]
+
+
+@lru_cache(4096)
+def _attributes(input_name: str | None, variable_name: str | None) -> str:
+    """Returns the JSON for the column `nodes.attributes`."""
+    attributes = {"input_name": input_name, "variable_name": variable_name}
+    return json.dumps({key: name for key, name in attributes.items() if name})
+
+
+def _sorted(by_key: dict[Any, Any]) -> dict[Any, Any]:
+    return dict(sorted(by_key.items(), key=itemgetter(0)))
 
 
 def _saved_for_gradient(function: DebuggedGraph, graphs: Iterable[DebuggedGraph], count: int) -> list[str]:

@@ -47,7 +47,7 @@ def step_graphs(
     graphs = program.functions.graphs
     labels = [graph.unique_label for graph in graphs.values()]
     queue_inputs = {function: inputs for function, inputs in links.datasets.into_functions.items() if inputs}
-    program_hash = graph_identity([counts.without_counts(), labels, queue_inputs, links.variable_names])
+    program_hash = graph_identity([counts.hash_without_counts(), labels, queue_inputs, links.variable_names])
     yielded_ids: set[int] = set()
 
     def graph_of(step: int, ops: tuple[StepOp, ...]) -> tuple[int, dict[str, pa.Table]]:
@@ -61,7 +61,7 @@ def step_graphs(
             tables = graph_tables(graph_id, "tensorflow", stacks=[(None, None)])  # This row keeps the stored stacks.
         else:
             step_contexts = contexts.of_step(indices, ((run.function, node_prefix(program, run)) for run in runs))
-            graph_id, tables = StepGraphBuilder(program, placement, links, step_contexts).build(ops, runs)
+            graph_id, tables = StepGraphBuilder(program, links, step_contexts).build(ops, runs)
         is_first = graph_id not in yielded_ids
         built[key] = BuiltGraph(graph_id, is_first)
         yielded_ids.add(graph_id)

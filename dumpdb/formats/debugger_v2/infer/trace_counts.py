@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from dumpdb.formats.debugger_v2.decode.records import Integers, factorize
 from dumpdb.formats.debugger_v2.decode.traces import OutputKey, TracedTensor
+from dumpdb.formats.debugger_v2.infer.row_encoding import identity
 from dumpdb.formats.debugger_v2.infer.tensor_facts import TensorFacts, is_float
 
 # The columns of `TraceCounts.rows`, and their values before any trace.
@@ -63,9 +64,9 @@ class TraceCounts:
                 facts.first_bad_time = min(facts.first_bad_time, bad_time)
         return by_output
 
-    def without_counts(self) -> object:
-        """Returns the tensors and all their statistics except the counts, to hash what a step's graph depends on."""
-        return self.tensors, self.rows[:, _COUNT + 1 :].tolist()
+    def hash_without_counts(self) -> int:
+        """Returns a hash of the tensors and all their statistics except the counts: what a step's graph depends on."""
+        return identity(self.tensors, self.rows[:, _COUNT + 1 :].tolist())
 
     def _first_traces(self, numbers: Integers, column: int) -> Integers:
         """Returns the index in `numbers` of the first trace of each tensor whose `column` is still unset."""
