@@ -78,10 +78,11 @@ def table_of_columns(schema: pa.Schema, columns: Mapping[str, NDArray[Any]]) -> 
     A missing column is all NULL. Each NaN in a float array, and each 0 in a uint64 (checksum) column, becomes NULL too.
     """
     length = len(next(iter(columns.values())))
+    zeros = pa.py_buffer(np.zeros(length, np.int64))  # All missing columns share it, as bitmap and as values.
 
     def build(field: pa.Field) -> pa.Array:
         if field.name not in columns:
-            return pa.nulls(length, field.type)
+            return pa.Array.from_buffers(field.type, length, [zeros, zeros], length)
         values = columns[field.name]
         if field.type == pa.uint64():
             return from_numpy(values, field.type, values != 0)
