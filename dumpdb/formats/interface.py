@@ -93,6 +93,8 @@ class AwaitedTask:
     """A function to run on a worker while the plan waits: `result = yield AwaitedTask(work)`."""
 
     work: Callable[[], Any]
+    # The plan's own work, to do in its thread while the task runs. The indexer stores the rows that it returns.
+    meanwhile: Callable[[], RowBatch] | None = None
 
 
 @dataclass

@@ -89,6 +89,7 @@ class Scheduler:
         reply = job.reply
         job.reply = None
         held: RowBatch | None = None
+        meanwhile = None
         try:
             while isinstance(step := job.plan.send(reply), RowBatch):
                 if held:
@@ -99,8 +100,11 @@ class Scheduler:
             job.state = end.value
         else:
             self._start(job, step)
+            meanwhile = step.meanwhile if isinstance(step, AwaitedTask) else None
         if held:
             self._store(job, held)
+        if meanwhile:
+            self._store(job, meanwhile())
         self._finish_if_done(job)
 
     def _start(self, job: Job, step: AwaitedTask | BatchedTask | ReadTask) -> None:

@@ -68,6 +68,8 @@ def read_file_set(source):
             return
         if isinstance(step, AwaitedTask):
             answer = step.work()
+            if step.meanwhile:
+                yield step.meanwhile()
         else:
             answer = None
             yield step

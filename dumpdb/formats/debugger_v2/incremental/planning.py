@@ -94,10 +94,13 @@ def plan(part: DumpPart, context: PlanContext) -> Plan:
 
     built_graphs: BuiltGraphs = {}
     yield from _step_rows(program, traces, loaded.built_graphs, built_graphs)
-    problems = _all_problems(files, program, traces)
     cursor = _next_cursor(loaded, executions, sealed_traces, built_graphs)
-    yield RowBatch(program.code.tables(loaded.texts) | {"problems": table("problems", problems)})
-    state: str = yield AwaitedTask(partial(state_text, files.stamps, cursor))
+
+    def last_rows() -> RowBatch:
+        problems = table("problems", _all_problems(files, program, traces))
+        return RowBatch(program.code.tables(loaded.texts) | {"problems": problems})
+
+    state: str = yield AwaitedTask(partial(state_text, files.stamps, cursor), last_rows)
     return state
 
 
@@ -155,16 +158,22 @@ def _trace_rows(
     templates: dict[int, TraceTemplate] = {}
     size = files.size(files.traces_path)
     offset = start if start < size else None
-    while offset is not None:
-        chunk: TraceChunk = yield AwaitedTask(
-            partial(read_traces, files.source, files.traces_path, offset, size, templates)
-        )
+
+    def add(chunk: TraceChunk, chunk_offset: int) -> RowBatch:
         if chunk.problems:  # Seal before the damage, so that the next ingest checks whether it is still there.
-            traces.seal(offset)
-        yield traces.add(chunk)
-        problems += chunk.problems
+            traces.seal(chunk_offset)
+        problems.extend(chunk.problems)
+        return traces.add(chunk)
+
+    add_previous = None  # Each chunk is turned into rows while the next is read.
+    while offset is not None:
+        read = partial(read_traces, files.source, files.traces_path, offset, size, templates)
+        chunk: TraceChunk = yield AwaitedTask(read, add_previous)
+        add_previous = partial(add, chunk, offset)
         templates |= chunk.new_templates
         offset = chunk.next_offset
+    if add_previous:
+        yield add_previous()
     return traces.seal(size)
 
 
