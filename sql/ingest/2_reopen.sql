@@ -11,6 +11,8 @@ JOIN stored_runs r USING (part_id)
 JOIN _core_located_data() d
     ON d.run_id = r.run_id AND d.path = _core_join_path(p.directory, w.path) AND d.file_offset >= w.file_offset;
 
+-- DuckDB takes a stream for a few rows, and would then compare each staged tensor with every run.
+SET asof_loop_join_threshold = 0;
 CREATE OR REPLACE TEMP TABLE reopened_runs AS
 WITH earlier AS (FROM stored_runs WHERE part_id IN (SELECT part_id FROM finished_parts))
 -- Runs whose interval, graph or metadata has changed.
@@ -32,6 +34,7 @@ SEMI JOIN earlier USING (run_id)
 WHERE NOT from_check
     OR kind = 'missing_tensor'
     OR kind IN (SELECT kind FROM _core_problem_kinds WHERE effect = 'data_exhausted');
+RESET asof_loop_join_threshold;
 
 CREATE OR REPLACE TEMP TABLE returned_tensors AS
 SELECT r.part_id, s.layout_id, t.* EXCLUDE (run_id, series_id, occurrence)
