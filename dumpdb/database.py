@@ -22,6 +22,7 @@ from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Scope, Session, query_errors, session_of
 from dumpdb.query.walks import Tree
 from dumpdb.store.file import Store
+from dumpdb.store.handover import HandoverStore
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -210,6 +211,9 @@ class Database:
                 held.close()
                 if callable(selection.filter):
                     found = find.passing(found, selection.filter, selection.first_n)
+            elif matches.has_pages and isinstance(self._store, HandoverStore):
+                held.close()  # The ingest's connection would keep other readers out while the pages are printed.
+                session.connection = held.enter_context(self._session()).connection
             matches.on_fetched = held.close
             if several_dumps and (same := found.shared(["dump"])):
                 found.notes.append(f"Every row is from dump '{same['dump']}'.")

@@ -70,6 +70,11 @@ class Matches:
         """Whether the rows are better fetched as Python objects than through Arrow."""
         return len(self) <= FEW_ROWS
 
+    @property
+    def has_pages(self) -> bool:
+        """Whether the rows take several queries, between which the database stays open."""
+        return len(self) > PAGE_ROWS
+
     @cached_property
     def columns(self) -> list[str]:
         """The names of the public columns."""

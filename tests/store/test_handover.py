@@ -10,6 +10,9 @@ import dumpdb
 from dumpdb.api import ingest_into
 from dumpdb.errors import StoreError
 from dumpdb.indexing.options import Options
+from dumpdb.query import matches
+from dumpdb.query.find import Selection
+from dumpdb.query.session import Scope
 from dumpdb.store.file import FileStore
 from dumpdb.store.handover import HandoverStore
 from tests.support import contents, ingest
@@ -24,6 +27,18 @@ def test_answers_and_tables_are_those_of_a_plain_ingest(dumps, tmp_path):
     assert os.listdir(tmp_path) == ["db"]
     duckdb.connect(tmp_path / "db", read_only=True).close()  # It would refuse if the file were still open for writing.
     assert contents(dumpdb.open(tmp_path / "db")) == contents(expected)
+
+
+def test_others_can_read_while_a_long_answer_is_printed(dumps, tmp_path, monkeypatch):
+    monkeypatch.setattr(matches, "FEW_ROWS", 0)
+    monkeypatch.setattr(matches, "PAGE_ROWS", 5)
+    with closing(HandoverStore(tmp_path / "db")) as store:
+        db = ingest_into(store, [str(dumps / "wrapper_train")], Options())
+        with db.streaming(Selection(Scope(), "true")) as found:
+            batches = found.batches(["path"])
+            count = len(next(batches))
+            duckdb.connect(tmp_path / "db", read_only=True).close()
+            assert count + sum(map(len, batches)) == len(found) > 5
 
 
 def test_the_question_has_a_readers_rights_and_memory(tmp_path):
