@@ -30,12 +30,10 @@ from dumpdb.store.write_ahead_log import log_path
 
 Result = TypeVar("Result")
 
-_NUMBER_OF_INCIDENT = (
-    "SELECT incident FROM _core_incidents_with_facts() WHERE dump = ? AND part_name = ? AND number = ?"
-)
+_NUMBER_OF_INCIDENT = "SELECT incident FROM _core_numbered_incidents() WHERE dump = ? AND part_name = ? AND number = ?"
 _FILES_OF_INCIDENT = """
     SELECT root, directory, i.part_name, number
-    FROM _core_incidents_with_facts() i JOIN stored_parts USING (part_id) JOIN stored_dumps d ON d.dump = i.dump
+    FROM _core_numbered_incidents() i JOIN stored_parts USING (part_id) JOIN stored_dumps d ON d.dump = i.dump
     WHERE i.dump = ? AND incident = ?
 """
 _MISSING_WORKERS = "SELECT message FROM _core_missing_worker_gaps(?)"

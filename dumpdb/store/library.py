@@ -12,9 +12,8 @@ from typing import NamedTuple
 import duckdb
 import xxhash
 
-from dumpdb.resources import data_dir
 from dumpdb.store.rule_files import health_rules_sql
-from dumpdb.store.scripts import literal, quoted, script
+from dumpdb.store.scripts import literal, quoted, script, script_names
 
 # The files of each folder, in the order in which they run. Each uses only the catalogue and the files before it.
 _FILES = {
@@ -59,13 +58,13 @@ def definitions(sql: str) -> Iterator[Definition]:
 @cache
 def text() -> str:
     """Returns the whole library as one script."""
-    frameworks = sorted(path.stem for path in (data_dir("sql") / "library" / "ops").glob("*.sql"))
-    paths = ["core/catalogue", *(f"ops/{framework}" for framework in frameworks)]
+    paths = ["library/core/catalogue", *script_names("library/ops")]
     for folder, names in _FILES.items():
-        paths += [f"{folder}/{name}" for name in names.split()]
-    return "\n".join(health_rules_sql() if path == "health/all_rules" else script(f"library/{path}") for path in paths)
+        paths += [f"library/{folder}/{name}" for name in names.split()]
+    return "\n".join(health_rules_sql() if path.endswith("/all_rules") else script(path) for path in paths)
 
 
+@cache
 def identity() -> str:
     """Returns a hash of the library. A database stores the hash of the library that it holds."""
     return xxhash.xxh3_64_hexdigest(text().encode())

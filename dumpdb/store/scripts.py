@@ -1,11 +1,22 @@
 """Reads the files of sql/, and quotes values and names for SQL."""
 
+import os
+
 from dumpdb.resources import data_dir
+
+_FOLDER = data_dir("sql")
 
 
 def script(name: str) -> str:
     """Returns the text of sql/NAME.sql."""
-    return (data_dir("sql") / f"{name}.sql").read_text(encoding="utf-8")
+    with open(f"{_FOLDER}/{name}.sql", encoding="utf-8") as file:
+        return file.read()
+
+
+def script_names(folder: str) -> list[str]:
+    """Returns the names, for `script`, of the files in a folder of sql/, in alphabetical order."""
+    files = sorted(os.listdir(_FOLDER / folder))
+    return [f"{folder}/{file.removesuffix('.sql')}" for file in files if file.endswith(".sql")]
 
 
 def literal(value: str | int | None) -> str:

@@ -13,35 +13,45 @@ from dumpdb.query.session import Session
 from dumpdb.store.scripts import literal
 
 MEASURE_CTE_NAMES = "'asked', 'dumped'"  # The CTEs that `measure_ctes` defines, written as a macro's arguments.
-_CREATE_COUNTS = """
-    CREATE OR REPLACE TEMP TABLE counted_units (
-        dump VARCHAR, worker INTEGER, step INTEGER, subject VARCHAR, measure VARCHAR, value DOUBLE, layer VARCHAR
-    )
+_NO_MEASURES = """
+    SELECT NULL::VARCHAR AS dump, NULL::INTEGER AS worker, NULL::INTEGER AS step, NULL::VARCHAR AS subject,
+        NULL::VARCHAR AS measure, NULL::DOUBLE AS value, NULL::VARCHAR AS layer
+    WHERE false
 """
 
 
 def measure_ctes(session: Session, dump: str | None, counts_units: bool) -> str:
     """Returns the SQL of two CTEs: `asked` lists the dumps, and `dumped` has the measures of those without vitals.
 
-    With `counts_units`, it first loads activations and counts their dead and saturated units into a temporary table. If
-    every dump has vitals, `dumped` reads an empty table, since DuckDB takes longer to plan the real CTE than to run the
-    rest of the query.
+    With `counts_units`, it first loads activations and counts their dead and saturated units. If every dump has vitals,
+    `dumped` is simply empty, since DuckDB takes longer to plan the real CTE than to run the rest of the query.
     """
-    asked = f"asked AS MATERIALIZED (FROM _health_selected_dumps({literal(dump)}::VARCHAR))"
-    session.connection.execute(_CREATE_COUNTS)
+    asked = _asked_cte(dump)
     if not session.value(f"WITH {asked} SELECT count(*) FROM _health_steps_without_vitals('asked')"):
-        return f"{asked}, dumped AS (FROM counted_units)"
-    if counts_units:
-        activations = query_data(session, f"WITH {asked} FROM _health_countable_activations('asked')")
-        rows = [row for activation in activations for row in _idle_unit_rows(activation)]
-        if rows:
-            values = ", ".join(f"({', '.join(map(literal, row))})" for row in rows)
-            session.connection.execute(f"INSERT INTO counted_units VALUES {values}")
-    return f"{asked}, dumped AS MATERIALIZED (FROM _health_dumped_measures('asked') UNION ALL FROM counted_units)"
+        return f"{asked}, dumped AS ({_NO_MEASURES})"
+    units = counted_units_query(session, dump, counts_units)
+    return f"{asked}, dumped AS MATERIALIZED (FROM _health_dumped_measures('asked') UNION ALL ({units}))"
+
+
+def counted_units_query(session: Session, dump: str | None, counts_units: bool) -> str:
+    """Counts dead and saturated units if asked to, and returns a query that gives the counts as rows of measures."""
+    query = f"WITH {_asked_cte(dump)} FROM _health_countable_activations('asked')"
+    activations = query_data(session, query) if counts_units else []
+    rows = [f"({', '.join(map(literal, row))})" for activation in activations for row in _idle_unit_rows(activation)]
+    if not rows:
+        return _NO_MEASURES
+    return f"""
+        SELECT * REPLACE (worker::INTEGER AS worker, value::DOUBLE AS value, layer::VARCHAR AS layer)
+        FROM (VALUES {", ".join(rows)}) counts(dump, worker, step, subject, measure, value, layer)
+    """
+
+
+def _asked_cte(dump: str | None) -> str:
+    return f"asked AS MATERIALIZED (FROM _health_selected_dumps({literal(dump)}::VARCHAR))"
 
 
 def _idle_unit_rows(activation: Datum) -> Iterator[tuple[str | int | None, ...]]:
-    """Yields two rows of `counted_units`: the number of dead or saturated units of an activation, and their share.
+    """Yields two rows of measures: the number of dead or saturated units of an activation, and their share.
 
     It yields none if the values cannot be loaded, as when the dump has moved. The rules then say that they cannot tell.
     """

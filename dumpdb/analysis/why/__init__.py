@@ -9,18 +9,20 @@ tests/analysis/test_why_in_stock_duckdb.py checks that the two give the same row
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
-from dumpdb.analysis.health import health
+from dumpdb.analysis.health.checkup import Checkup
 from dumpdb.analysis.spike import explain_spike
 from dumpdb.analysis.why import sample_wording, wording
 from dumpdb.analysis.why.explanation import Explanation, PathEntry
 from dumpdb.errors import InputError, NotFoundError
 from dumpdb.query import lookup
-from dumpdb.query.rows import Answer, Row
+from dumpdb.query.rows import Row
 from dumpdb.query.session import Scope, Session
-from dumpdb.store.query_optimizer import as_written
-from dumpdb.store.scripts import literal
+from dumpdb.query.stage_runner import StageRunner, running_stages
+from dumpdb.query.stages import Stage, stages_of
+from dumpdb.store.scripts import literal, script
 
 __all__ = ["Explanation", "why"]
 
@@ -31,6 +33,11 @@ class _Question(NamedTuple):
     tensor: str | None
     scope: Scope
     incident: int | None = None
+
+    @property
+    def is_general(self) -> bool:
+        """Whether it is about whole dumps, and not about one tensor or run."""
+        return not self.tensor and self.scope.run is None
 
     @property
     def arguments(self) -> str:
@@ -60,7 +67,6 @@ def why(
 
     With `cites_health`, the warnings of `health` are added where nothing is harmed or training has diverged.
     """
-    session.optimize_only_if_large()
     session.check(scope)
     if tensor is not None and incident is not None:
         raise InputError("Name a tensor or an incident, and not both.")
@@ -68,59 +74,59 @@ def why(
         latest = lookup.tensor_dumps(session, tensor, scope)[-1]
         tensor = latest.tensor_name
         scope = Scope(latest.dump, scope.run)
-    evidence = _gather_evidence(session, _Question(tensor, scope, incident))
+    question = _Question(tensor, scope, incident)
 
-    explanations = []
-    for dump in _dump_names(session, scope):
-        explanation = _explain_dump(
-            session, _Question(tensor, Scope(dump, scope.run), incident), evidence.of_dump(dump)
-        )
-        if explanation is None:
-            continue
-        # The warnings of `health` are relevant to a divergence, and to a whole dump that has no verdict.
-        if explanation.has_verdict:
-            is_about_health = explanation[0].kind == "divergence"
-        else:
-            is_about_health = not tensor and scope.run is None
-        if cites_health and is_about_health and _has_enough_steps_for_health(session, dump):
-            session.connection.execute("PRAGMA enable_optimizer")  # Without it, every stage carries every column.
-            explanation.warnings = health(session, dump, counts_units=False).warnings
-            session.optimize_only_if_large()
-        explanations.append(explanation)
+    with running_stages(session) as runner:
+        asked = Stage("why_asked", f"FROM _why_runs_to_explain({question.arguments})", reads_stages=False)
+        runner.define([asked, *stages_of(script("library/why/why"), "_why_verdicts", asked_table=asked.name)])
+        runner.start(runner.stage("why_candidates"))
+        dumps = _dump_names(session, scope)
+        incidents = _incidents(session, question)
+        bad_tensors = session.rows("FROM _why_bad_tensors($dump, $run) ORDER BY dump, run, reason", **scope.parameters)
+
+        @cache
+        def checkup(dump: str | None) -> Checkup | None:
+            is_wanted = cites_health and _has_enough_steps_for_health(session, dump)
+            return Checkup(runner, dump, {}, counts_units=False) if is_wanted else None
+
+        if len(dumps) == 1 and question.is_general and not _begins_with_nan(bad_tensors):
+            checkup(dumps[0])  # Likely to be cited, so it fills the time in which a thread would be idle.
+        evidence = _gather_evidence(runner, question, bad_tensors, incidents)
+
+        explanations = []
+        for dump in dumps:
+            of_dump = question._replace(scope=Scope(dump, scope.run))
+            explanation = _explain_dump(session, of_dump, evidence.of_dump(dump))
+            if explanation is None:
+                continue
+            # The warnings of `health` are relevant to a divergence, and to a whole dump that has no verdict.
+            is_about_health = explanation[0].kind == "divergence" if explanation.has_verdict else question.is_general
+            if is_about_health and (begun := checkup(dump)):
+                explanation.warnings = begun.warnings()
+            explanations.append(explanation)
     return _merge(explanations)
 
 
-def _gather_evidence(session: Session, question: _Question) -> _Evidence:
-    """Queries the origins, bad tensors and incidents of all the question's dumps at once.
+def _begins_with_nan(bad_tensors: Sequence[Row]) -> bool:
+    """Returns whether the first bad run has a NaN in its forward pass, and no infinity that could be an overflow."""
+    reasons = {row.reason for row in bad_tensors if row.run == bad_tensors[0].run}
+    return "nan" in reasons and "infinity" not in reasons
 
-    A query that can have no rows is skipped.
-    """
-    incidents = _incidents(session, question)
-    bad_tensors = session.rows(
-        "FROM _why_bad_tensors($dump, $run) ORDER BY dump, run, reason", **question.scope.parameters
-    )
+
+def _gather_evidence(
+    runner: StageRunner, question: _Question, bad_tensors: Sequence[Row], incidents: Sequence[Row]
+) -> _Evidence:
+    """Traces the origins of all the question's dumps at once. The trace ends as soon as it can have no rows."""
     origins: Sequence[Row] = []
     has_replayed_error = any(row.trigger in ("error", "guard") and row.run is not None for row in incidents)
-    if has_replayed_error or _may_be_harmed(session, question, bad_tensors):
-        has_recordings = session.value("SELECT EXISTS (FROM _core_recordings())")
-        source = f"_why_verdicts('asked', has_recordings := {has_recordings}) ORDER BY rank"
-        origins = _query_runs(session, source, question)
+    has_candidates = (bad_tensors or has_replayed_error) and runner.has_rows("why_candidates")
+    # The op that raised an incident's error is an origin even if no bad value does harm.
+    if has_candidates and (runner.has_rows("why_starts") or (incidents and runner.has_rows("why_origins"))):
+        origins = runner.rows("FROM why_rows ORDER BY rank")
     without_origin: Sequence[Row] = []
-    if incidents:
-        without_origin = session.rows(f"FROM _why_incidents_without_origin({question.arguments})")
+    if {row.dump for row in incidents} - {row.dump for row in origins}:
+        without_origin = runner.session.rows(f"FROM _why_incidents_without_origin({question.arguments})")
     return _Evidence(origins, bad_tensors, incidents, without_origin)
-
-
-def _may_be_harmed(session: Session, question: _Question, bad_tensors: Sequence[Row]) -> bool:
-    """Returns whether a bad tensor may have done harm, so that the slow trace to its origin is worth running.
-
-    Without a NaN in a forward pass there is often no harm, and checking that takes a third as long as the trace.
-    """
-    if not bad_tensors:
-        return False
-    if any(row.reason == "nan" for row in bad_tensors):
-        return True
-    return bool(_query_runs(session, "_why_verdicts('asked', wanted_stage := 'why_starts') LIMIT 1", question))
 
 
 def _incidents(session: Session, question: _Question) -> Sequence[Row]:
@@ -135,14 +141,6 @@ def _incidents(session: Session, question: _Question) -> Sequence[Row]:
         hint = f"Its incidents are 0 to {max(row.incident for row in incidents)}." if incidents else "It has none."
         raise NotFoundError(f"There is no incident {question.incident} in {question.scope}. {hint}")
     return wanted
-
-
-def _query_runs(session: Session, source: str, question: _Question) -> Answer[Row]:
-    """Runs `FROM source` and returns its rows. `source` can read the question's runs from the CTE `asked`."""
-    with as_written(session.connection):
-        return session.rows(
-            f"WITH asked AS MATERIALIZED (FROM _why_runs_to_explain({question.arguments})) FROM {source}"
-        )
 
 
 def _dump_names(session: Session, scope: Scope) -> list[str | None]:
@@ -244,8 +242,10 @@ def _explain_no_harm(session: Session, tensor: str | None, scope: Scope, set_asi
 def _gaps(session: Session, tensor: str | None, scope: Scope) -> list[str]:
     """Returns a sentence on each thing that could hide harm in a scope."""
     arguments = f"{literal(scope.dump)}::VARCHAR, {literal(scope.run)}::INTEGER"
-    source = f"_core_gaps_of_runs('asked', {arguments}) ORDER BY kind, message"
-    return [row.message for row in _query_runs(session, source, _Question(tensor, scope))]
+    return session.column(
+        f"WITH asked AS MATERIALIZED (FROM _why_runs_to_explain({_Question(tensor, scope).arguments})) "
+        f"SELECT message FROM _core_gaps_of_runs('asked', {arguments}) ORDER BY kind, message"
+    )
 
 
 def _has_enough_steps_for_health(session: Session, dump: str | None) -> bool:

@@ -71,21 +71,31 @@ CREATE OR REPLACE MACRO _core_incident_consequence(facts) AS concat_ws(
     if(facts.repeats > 0, format('It showed {} more.', _core_count_with_noun(facts.repeats, 'time', 'times')), NULL)
 );
 
--- Internal: adds to each stored incident its number, its outcome and its message.
+-- Internal: the sentences that say what happened in an incident, and what came of it.
+--   facts: a row of stored_incidents
+CREATE OR REPLACE MACRO _core_incident_message(facts) AS
+concat_ws(' ', _core_incident_symptom(facts), nullif(_core_incident_consequence(facts), ''));
+
+-- Internal: adds to each stored incident its number and its outcome.
 -- Returns one row per incident, with all columns of stored_incidents, and:
---   dump, incident, outcome, run, message: as in incidents
+--   dump, incident, outcome, run: as in incidents
 --   part_name: the prefix of the file names of the incident's process
 --   severity_rank: orders the outcomes, from 1 for the most severe
-CREATE OR REPLACE MACRO _core_incidents_with_facts() AS TABLE
+CREATE OR REPLACE MACRO _core_numbered_incidents() AS TABLE
 SELECT
     i.*, p.dump, p.part_name, r.run,
     (row_number() OVER (PARTITION BY p.dump ORDER BY i.timestamp, i.part_id, i.number) - 1)::INTEGER AS incident,
     _core_incident_outcome(i) AS outcome,
-    list_position(['spoiled', 'recovered', 'skipped', 'finite'], _core_incident_outcome(i)) AS severity_rank,
-    concat_ws(' ', _core_incident_symptom(i), nullif(_core_incident_consequence(i), '')) AS message
+    list_position(['spoiled', 'recovered', 'skipped', 'finite'], outcome) AS severity_rank
 FROM stored_incidents i
 JOIN stored_parts p USING (part_id)
 LEFT JOIN stored_runs r ON r.part_id = i.part_id AND r.graph_files[1] = i.ops_file;
+
+-- Internal: adds to each incident its message, which takes longer to plan than all the rest.
+-- Returns one row per incident, with all columns of _core_numbered_incidents, and:
+--   message: as in incidents
+CREATE OR REPLACE MACRO _core_incidents_with_facts() AS TABLE
+SELECT *, _core_incident_message(i) AS message FROM _core_numbered_incidents() i;
 
 -- Internal: lists the incidents that the user should be told of. While the job runs, an incident may be withdrawn until
 -- it has been replayed, and a bad metric may yet turn out to be harmless.
@@ -100,7 +110,7 @@ SELECT
     coalesce(
         'update/' || update_step, concat(part_name, '/', number, if(coalesce(variable, halt) IS NULL, '', '/severe'))
     ) AS event_key
-FROM _core_incidents_with_facts() i
+FROM _core_numbered_incidents() i
 WHERE i.dump = wanted_dump AND NOT is_from_peer AND (
     has_ended OR trigger = 'spike'
     OR ((run IS NOT NULL OR not_replayed IS NOT NULL) AND (trigger <> 'metric' OR is_loss))

@@ -16,4 +16,4 @@ SELECT
         -- or a ConcatDataset it is the dataset beneath.
     s.fields  -- The sample's texts, cut to 200 characters, and its ids, by name; NULL if values were not kept.
 FROM stored_samples s
-JOIN _core_incidents_with_facts() i USING (part_id, number);
+JOIN _core_numbered_incidents() i USING (part_id, number);

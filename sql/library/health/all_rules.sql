@@ -6,9 +6,20 @@
 --   the table macro _health_evaluate_NAME, which gives the rule's value at each step;
 --   the macro _health_describe_NAME, which words a finding.
 -- Each of the two macros declares those parameters of its counterpart below that it needs, under the same names.
+-- The header of the first may have a line `Empty unless: QUERY`. Python skips the family if that query has no rows.
 --
 -- A rule's value at a step should rest on that step and earlier ones. Later steps may withdraw a finding, but never
 -- move it to an earlier step.
+
+-- Internal: gives their types to the columns of _health_rule_values that the stages after it read.
+-- Returns no rows.
+CREATE OR REPLACE MACRO _health_no_rule_values() AS TABLE
+SELECT unnest(NULL::STRUCT(
+    family VARCHAR, training_id UBIGINT, step INTEGER, rule VARCHAR, subject VARCHAR, layer VARCHAR, value DOUBLE,
+    may_warn BOOLEAN, must_warn BOOLEAN, is_one_off BOOLEAN, judged_step INTEGER, unrelated_cause VARCHAR,
+    loss_scale DOUBLE, update_step INTEGER
+))
+WHERE false;
 
 -- Internal: evaluates every rule, before any threshold is applied.
 --   history_table: rows of _health_loss_history
@@ -44,6 +55,4 @@ $union_of_evaluate_macros;
 --   subject_count: for how many subjects (layers, variables or losses) it fired
 --   in_batch: ' in epoch E, batch B' for first_row's step, or '' if the dump does not tell
 CREATE OR REPLACE MACRO _health_observation(family, first_row, worst_row, step_count, subject_count, in_batch) AS
-CASE family
-$cases_of_describe_macros
-END;
+$cases_of_describe_macros;

@@ -159,7 +159,21 @@ health_crossings AS MATERIALIZED (FROM _health_threshold_crossings('health_value
 health_ends AS (FROM _health_training_ends('health_history', 'health_summaries', 'health_metrics')),
 health_found AS (FROM _health_rule_findings('health_crossings', 'health_ends', 'health_trainings', rules_table)),
 health_advised AS MATERIALIZED (FROM _health_advised_findings('health_found', 'health_metrics')),
-worded AS (
+-- The findings in words.
+health_placed AS MATERIALIZED (
+    SELECT f.*, first_row.family AS family, epoch, batch,
+        coalesce(format(' in epoch {}, batch {}', epoch, batch), '') AS in_batch
+    FROM _health_folded_findings('health_advised') f
+    LEFT JOIN health_summaries s ON s.training_id = f.training_id AND s.step = first_row.step
+),
+health_observed AS (
+    SELECT *, _health_observation(family, first_row, worst_row, step_count, subject_count, in_batch) AS observation
+    FROM health_placed
+),
+-- Empty unless: FROM health_crossings
+-- Columns: rule VARCHAR, severity VARCHAR, step INTEGER, subject VARCHAR, value DOUBLE, threshold DOUBLE,
+--   message VARCHAR, dump VARCHAR, worker INTEGER, layer VARCHAR, epoch INTEGER, batch INTEGER
+health_worded AS (
     SELECT
         rule,
         if(is_warning, 'warning', 'note') AS severity,
@@ -168,24 +182,19 @@ worded AS (
         first_row.value AS value,
         threshold,
         concat_ws(
-            ' ',
-            _health_observation(
-                first_row.family, first_row, worst_row, step_count, subject_count,
-                coalesce(format(' in epoch {}, batch {}', epoch, batch), '')
-            ),
-            'It explains ' || effects || '.',
-            explanation,
+            ' ', observation, 'It explains ' || effects || '.', explanation,
             if(has_recovered, 'Training has recovered since.', advice)
         ) AS message,
         dump, worker, first_row.layer AS layer, epoch, batch
-    FROM _health_folded_findings('health_advised') f
-    LEFT JOIN health_summaries s ON s.training_id = f.training_id AND s.step = first_row.step
+    FROM health_observed
+),
+health_gaps AS MATERIALIZED (
+    FROM _health_gaps(dumps_table, 'health_trainings', 'health_summaries', 'health_available')
 )
 FROM (
-    FROM worded
+    FROM health_worded
     UNION ALL BY NAME
-    SELECT 'cannot_tell' AS rule, 'note' AS severity, dump, subject, message
-    FROM _health_gaps(dumps_table, 'health_trainings', 'health_summaries', 'health_available')
+    SELECT 'cannot_tell' AS rule, 'note' AS severity, dump, subject, message FROM health_gaps
 )
 ORDER BY severity = 'note', step NULLS LAST, dump, rule, subject NULLS FIRST, message;
 

@@ -214,6 +214,8 @@ forward_sizes AS (
     WHERE phase = 'forward'
     GROUP BY ALL
 ),
+-- Empty unless: FROM dumped_steps
+-- Columns: run_id INTEGER, subject VARCHAR, measure VARCHAR, value DOUBLE, layer VARCHAR
 step_measures AS (
     SELECT run_id, 'loss' AS subject, 'loss' AS measure, loss AS value, NULL::VARCHAR AS layer
     FROM step_losses

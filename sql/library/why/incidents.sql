@@ -6,10 +6,10 @@
 --   wanted_dump: a dump's name, or NULL
 --   wanted_run: a run's number, or NULL
 --   wanted_incident: an incident's number, or NULL
--- Returns at most one row per dump, with all columns of _core_incidents_with_facts.
+-- Returns at most one row per dump, with all columns of _core_numbered_incidents.
 CREATE OR REPLACE MACRO _why_chosen_incidents(wanted_tensor, wanted_dump, wanted_run, wanted_incident) AS TABLE
 SELECT DISTINCT ON (i.dump) i.*
-FROM _core_incidents_with_facts() i
+FROM _core_numbered_incidents() i
 WHERE wanted_tensor IS NULL
     AND _core_is_selected_dump(i.dump, wanted_dump)
     AND (wanted_run IS NULL OR i.run = wanted_run)
@@ -51,7 +51,7 @@ END;
 CREATE OR REPLACE MACRO _why_incidents_without_origin(wanted_tensor, wanted_dump, wanted_run, wanted_incident) AS TABLE
 SELECT i.dump,
     if(i.trigger IN ('error', 'guard'), 'error', 'unknown') AS kind,
-    rtrim(i.message, '.') AS cause,
+    rtrim(_core_incident_message(i), '.') AS cause,
     i.not_replayed AS caveat,
     coalesce(i.value, i.variable_value) AS made,
     i.step, i.epoch, i.batch, i.worker, i.variable, i.incident, i.outcome, i.global_step

@@ -25,7 +25,7 @@ verdicts AS MATERIALIZED (
     JOIN (
         SELECT *, count(variable) OVER (PARTITION BY part_id ORDER BY incident) > (variable IS NOT NULL)::INTEGER
             AS follows_spoil
-        FROM _core_incidents_with_facts()
+        FROM _core_numbered_incidents()
     ) i ON i.dump = f.dump AND i.incident = r.incident
     LEFT JOIN query_table(growth_table) g ON g.id = f.id
     WHERE f.rank = 1
@@ -66,14 +66,6 @@ SELECT id, incident_variable, was_updated, keeps_bad_gradient, follows_spoil, ra
 FROM verdicts
 LEFT JOIN rates USING (id)
 LEFT JOIN history USING (id);
-
--- Internal: stands in for _why_training_facts where there is no recording.
--- Returns no rows, with the columns of _why_training_facts.
-CREATE OR REPLACE MACRO _why_no_training_facts() AS TABLE
-SELECT NULL::BIGINT AS id, NULL::VARCHAR AS incident_variable, false AS was_updated, false AS keeps_bad_gradient,
-    false AS follows_spoil, NULL::STRUCT(lowest DOUBLE, last DOUBLE, at_growth DOUBLE) AS rate,
-    false AS has_float16_state, NULL::DOUBLE AS initial_size, false AS is_moved
-WHERE false;
 
 -- Internal: decides the root cause and the kind of each origin. docs/why.md lists the causes.
 --   faults_table: rows of _why_faults

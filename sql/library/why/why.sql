@@ -25,9 +25,8 @@
 -- Internal: runs the stages of why.
 --   asked_table: rows of _why_runs_to_explain
 --   wanted_stage: the CTE to return. An earlier one costs only the stages that it needs, and lets a test look at it.
---   has_recordings: false skips the stages that apply only to recordings, since each takes time to plan
 -- Returns the rows of that stage: by default those of _why_rows, one per origin in each dump that is harmed.
-CREATE OR REPLACE MACRO _why_verdicts(asked_table, wanted_stage := 'why_rows', has_recordings := true) AS TABLE
+CREATE OR REPLACE MACRO _why_verdicts(asked_table, wanted_stage := 'why_rows') AS TABLE
 WITH
 -- 1. The runs and their graphs.
 why_candidates AS MATERIALIZED (FROM _why_candidate_runs(asked_table)),
@@ -47,6 +46,8 @@ why_dumped_inputs AS MATERIALIZED (
 ),
 
 -- 2. The harm.
+-- Empty unless: FROM stored_tensors WHERE has_inf_or_nan AND nan_count = 0
+-- Columns: tensor_key UBIGINT
 why_intentional AS MATERIALIZED (
     FROM _why_intentional_infs('why_runs', 'why_series', 'why_accesses', 'why_dumped_inputs')
 ),
@@ -81,9 +82,8 @@ why_upstream AS MATERIALIZED (FROM _why_upstream_bad_tensors('why_numbered_start
 -- 4. The origins.
 why_all_origins AS (FROM _why_origins('why_upstream', 'why_tensors', 'why_trace_edges', 'why_unexplained')),
 why_listed AS MATERIALIZED (FROM _why_listed_origins('why_all_origins', 'why_accesses')),
-why_with_errors AS (FROM _why_origins_and_errors('why_listed', 'why_runs', 'why_ops')),
-why_origins AS MATERIALIZED (FROM query_table(if(has_recordings, 'why_with_errors', 'why_listed'))),
-why_paths AS (
+why_origins AS MATERIALIZED (FROM _why_origins_and_errors('why_listed', 'why_runs', 'why_ops')),
+why_paths AS MATERIALIZED (
     FROM _why_paths_to_harm('why_listed', 'why_numbered_starts', 'why_trace_edges', 'why_upstream', 'why_tensors')
 ),
 
@@ -98,21 +98,21 @@ why_sizes AS (
     FROM _why_sizes_before_failure('why_faults', 'why_runs', 'why_series', 'why_accesses', 'why_tensors', 'why_names')
 ),
 why_growth AS MATERIALIZED (FROM _why_growth_before_failure('why_sizes')),
+-- Empty unless: FROM why_runs WHERE incident IS NOT NULL
+-- Columns: id BIGINT, incident_variable VARCHAR, was_updated BOOLEAN, keeps_bad_gradient BOOLEAN,
+--   follows_spoil BOOLEAN, rate STRUCT(lowest DOUBLE, last DOUBLE, at_growth DOUBLE), has_float16_state BOOLEAN,
+--   initial_size DOUBLE, is_moved BOOLEAN
 why_training AS (FROM _why_training_facts('why_faults', 'why_runs', 'why_growth')),
-why_no_training AS (FROM _why_no_training_facts()),
-why_root_causes AS (
-    FROM _why_root_causes('why_faults', 'why_growth', if(has_recordings, 'why_training', 'why_no_training'))
-),
+why_root_causes AS (FROM _why_root_causes('why_faults', 'why_growth', 'why_training')),
 
 -- 6. The answer.
 why_causes AS (FROM _why_causes('why_root_causes')),
 why_caveats AS (FROM _why_caveats('why_causes', 'why_paths', 'why_tensors', 'why_problems')),
 why_blamed AS MATERIALIZED (FROM _why_blamed_ops('why_caveats')),
+-- Empty unless: FROM stored_vitals
+-- Columns: id BIGINT, spoiled_weight VARCHAR
 why_spoiled AS (FROM _why_spoiled_weights('why_blamed', 'why_runs')),
-why_none_spoiled AS (SELECT NULL::BIGINT AS id, NULL::VARCHAR AS spoiled_weight WHERE false),
-why_rows AS (
-    FROM _why_rows('why_blamed', 'why_runs', 'why_names', if(has_recordings, 'why_spoiled', 'why_none_spoiled'))
-)
+why_rows AS (FROM _why_rows('why_blamed', 'why_runs', 'why_names', 'why_spoiled'))
 FROM query_table(wanted_stage);
 
 -- Where a NaN or an infinity came from: the rows of dumpdb why, one per origin, the verdict first.

@@ -143,6 +143,7 @@ WHERE update_step IS NOT NULL OR stands_out OR undoes_training;
 --   loss, usual_loss, update_step
 --   has_extra_term: whether the step computed more than the earlier ones, which makes it no spike
 --   incident: the recording's incident for that step; NULL if there is none
+-- Empty unless: FROM history_table WHERE step_number > 20
 CREATE OR REPLACE MACRO _health_evaluate_loss_spike(
     history_table, summaries_table, trainings_table, observations_table, rules_table
 ) AS TABLE

@@ -19,6 +19,7 @@ SELECT
 -- Extra columns for the message:
 --   layer_gradient: the largest gradient norm among the layer's variables
 --   largest_gradient: the largest of any layer
+-- Empty unless: FROM spans_table
 CREATE OR REPLACE MACRO _health_evaluate_vanishing_gradient(spans_table) AS TABLE
 WITH
 layer_spans AS (

@@ -18,6 +18,7 @@ SELECT
 --     update_norm, update_count, learning_rate, initial_learning_rate, stays_stuck
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   learning_rate
+-- Empty unless: FROM spans_table
 CREATE OR REPLACE MACRO _health_evaluate_small_update(spans_table) AS TABLE
 WITH largest_updates AS (
     SELECT

@@ -36,6 +36,8 @@ SELECT
 --   trainings_table: rows of _health_trainings; uses training_id, is_only_training, has_ended
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   learning_rate
+-- Empty unless: SELECT 1 FROM spans_table
+--   UNION ALL SELECT 1 FROM metrics_table WHERE measure IN ('unconnected', 'left_out')
 CREATE OR REPLACE MACRO _health_evaluate_untrained_variable(
     history_table, spans_table, metrics_table, trainings_table
 ) AS TABLE

@@ -23,6 +23,7 @@ SELECT
 --     dead_units, saturated_share, saturated_units, stays_stuck
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   idle_units: how many units are dead or saturated; NULL if the dump shows only that all are
+-- Empty unless: FROM surveys_table
 CREATE OR REPLACE MACRO _health_evaluate_idle_units(surveys_table) AS TABLE
 SELECT
     training_id, step, 'dead_units' AS rule, subject, layer,

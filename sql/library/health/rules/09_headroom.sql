@@ -13,6 +13,7 @@ SELECT
 --   surveys_table: rows of _health_layer_surveys; uses training_id, step, subject, layer, headroom, output_max
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   output_max
+-- Empty unless: FROM surveys_table
 CREATE OR REPLACE MACRO _health_evaluate_headroom(surveys_table) AS TABLE
 SELECT training_id, step, 'headroom' AS rule, subject, layer, headroom AS value, true AS may_warn, output_max
 FROM query_table(surveys_table);

@@ -14,6 +14,7 @@ SELECT
 --   surveys_table: rows of _health_layer_surveys; uses training_id, step, subject, layer, float16_gradient,
 --     update_count, has_learned, stays_stuck
 -- Returns rows of _health_rule_values.
+-- Empty unless: FROM surveys_table
 CREATE OR REPLACE MACRO _health_evaluate_gradient_underflow(surveys_table) AS TABLE
 SELECT
     training_id, step, 'gradient_underflow' AS rule, subject, layer,

@@ -21,6 +21,7 @@ SELECT
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   loss_scale, highest_loss_scale: the present scale, and the highest at which an update was made
 --   recent_skips, recent_steps: how many of the last 50 steps were skipped, and how many there were
+-- Empty unless: FROM history_table WHERE skipped = 1
 CREATE OR REPLACE MACRO _health_evaluate_loss_scaling(history_table) AS TABLE
 SELECT
     training_id, step, 'update' AS subject, true AS may_warn,

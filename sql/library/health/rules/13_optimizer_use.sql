@@ -35,6 +35,7 @@ FROM (VALUES
 --   history_table: rows of _health_loss_history; uses training_id, update_ratio
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   measure, detail: those of the observation. The detail is the optimizer's class.
+-- Empty unless: FROM observations_table
 CREATE OR REPLACE MACRO _health_evaluate_optimizer_use(observations_table, trainings_table, history_table) AS TABLE
 SELECT
     training_id, step, if(measure = 'cleared_before_step', 'idle_optimizer', measure) AS rule, subject, layer, value,

@@ -79,6 +79,7 @@ GROUP BY model_id, training_ids, began, last_step;
 --   differing_count, variable_count: how many variables differ there, and of how many
 --   source_count: how many ranks or workers there are
 --   measure: that of the observation, for identical_batches
+-- Empty unless: FROM observations_table
 CREATE OR REPLACE MACRO _health_evaluate_replicas(
     observations_table, history_table, spans_table, trainings_table
 ) AS TABLE

@@ -15,6 +15,7 @@ SELECT
 --   history_table: rows of _health_loss_history; uses training_id, step
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   first_logit: the layer's first value
+-- Empty unless: FROM metrics_table WHERE measure = 'attention_logit'
 CREATE OR REPLACE MACRO _health_evaluate_attention_logits(metrics_table, history_table) AS TABLE
 SELECT
     training_id, step, 'attention_logits' AS rule, subject, layer, value,

@@ -18,6 +18,7 @@ FROM (VALUES
 --   observations_table: rows of _health_observations; uses training_id, step, subject, layer, measure, value, detail
 -- Returns rows of _health_rule_values. Extra columns for the message:
 --   detail: the list of the layers
+-- Empty unless: FROM observations_table
 CREATE OR REPLACE MACRO _health_evaluate_model_settings(observations_table) AS TABLE
 SELECT training_id, step, measure AS rule, subject, layer, value, false AS may_warn, detail
 FROM query_table(observations_table)

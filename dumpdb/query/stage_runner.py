@@ -1,0 +1,233 @@
+"""Runs the stages of an analysis one by one, into tables in memory.
+
+On most dumps DuckDB takes longer to plan a stage and set it up than to process its rows, and it does that on one
+thread, for every stage of a query. Run separately, a stage is planned only if it is needed and can have rows, and two
+stages can be planned at once.
+"""
+
+import itertools
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import duckdb
+
+from dumpdb.query.rows import Answer, Row
+from dumpdb.query.session import Session
+from dumpdb.query.stages import Stage, names_in, renamed
+from dumpdb.store import library
+from dumpdb.store.query_optimizer import as_written
+
+_numbers = itertools.count()  # For unique names, since all connections of a process share what is attached.
+
+
+@dataclass(eq=False)
+class Task:
+    """A query that runs at most once, after the stages that it reads."""
+
+    stage: Stage
+    inputs: list["Task"]
+    table: str | None = None  # Where its rows go. If None, they are fetched, or the stage is not stored.
+    condition: "Task | None" = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    is_taken: bool = False
+    outcome: Answer[Row] | BaseException | None = None  # For a table, one row with its number of rows.
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has run, and has given no rows."""
+        return isinstance(self.outcome, Answer) and not any(row.Count if self.table else row for row in self.outcome)
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether its condition has shown that it has no rows."""
+        return self.condition is not None and self.condition.is_empty
+
+
+class StageRunner:
+    """Holds the stages of one call of the API, and runs each when it is first needed. `running_stages` makes one."""
+
+    def __init__(self, session: Session, scratch: str) -> None:
+        self.session = session
+        self._scratch = scratch
+        self._stages: dict[str, Stage] = {}
+        self._tasks: dict[str, Task] = {}
+        self._goals: list[Task] = []  # The most urgent first.
+        self._changed = threading.Condition()
+        self._is_closed = False
+
+    def define(self, stages: Iterable[Stage]) -> None:
+        """Adds stages, and runs none. A stage replaces one of the same name, except in tasks that were made earlier."""
+        for stage in stages:
+            self._stages[stage.name] = stage
+            self._tasks.pop(stage.name, None)
+
+    def stage(self, name: str) -> Task:
+        """Returns the task of a stage."""
+        if name not in self._tasks:
+            stage = self._stages[name]
+            task = self._tasks[name] = self._task(stage)
+            if stage.is_stored:
+                task.table = f"{self._scratch}.{name}_{next(_numbers)}"
+            if stage.condition:
+                task.condition = self._condition(stage.condition)
+        return self._tasks[name]
+
+    def query(self, query: str, **parameters: Any) -> Task:
+        """Returns a task that fetches the rows of a query, which may read stages. A user's text must be a $name."""
+        task = self._task(Stage("", query))
+        task.parameters = parameters
+        return task
+
+    def start(self, task: Task) -> Task:
+        """Lets a task and its inputs run whenever a thread has nothing more urgent to do, and returns the task."""
+        with self._changed:
+            self._goals.append(task)
+            self._changed.notify_all()
+        return task
+
+    def finish(self, task: Task) -> Answer[Row]:
+        """Runs what is left of a task and its inputs. Returns its rows, or raises the first error among them."""
+        with self._changed:
+            self._goals.insert(0, task)
+            self._changed.notify_all()
+            while task.outcome is None:
+                self._work_or_wait(self.session, [task])
+        if isinstance(task.outcome, BaseException):
+            raise task.outcome
+        return task.outcome
+
+    def rows(self, query: str, **parameters: Any) -> Answer[Row]:
+        """Runs a query at once, and returns its rows. See `query`."""
+        return self.finish(self.query(query, **parameters))
+
+    def has_rows(self, name: str) -> bool:
+        """Runs a stored stage, and returns whether it has any row."""
+        task = self.stage(name)
+        self.finish(task)
+        return not task.is_empty
+
+    @contextmanager
+    def helped_by(self, helper: Session) -> Iterator[None]:
+        """Runs tasks on a second thread too during the block, with a connection of its own."""
+
+        def work() -> None:
+            with self._changed:
+                while not self._is_closed:
+                    self._work_or_wait(helper, self._goals)
+
+        thread = threading.Thread(target=work, name="dumpdb-stages", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._is_closed = True
+                self._changed.notify_all()
+            helper.connection.interrupt()
+            thread.join()
+
+    def _task(self, stage: Stage) -> Task:
+        names = names_in(stage.query) if stage.reads_stages else []
+        return Task(stage, [self.stage(name) for name in names if name in self._stages])
+
+    def _condition(self, query: str) -> Task:
+        source = self._stages.get(query.removeprefix("FROM "))
+        if source and source.is_stored:
+            return self.stage(source.name)
+        return self.query(f"SELECT 1 FROM ({query}) LIMIT 1")
+
+    def _work_or_wait(self, session: Session, goals: list[Task]) -> None:
+        """Runs the most urgent task that is ready, or else waits for a change. The caller holds the lock."""
+        seen: set[Task] = set()
+        task = next((ready for goal in goals for ready in _ready_tasks(goal, seen)), None)
+        if task is None:
+            self._changed.wait()
+            return
+        task.is_taken = True
+        self._changed.release()
+        outcome: Answer[Row] | BaseException
+        try:
+            outcome = _run(session, task)
+        except Exception as error:  # Raised by `finish`, and so only if the task turns out to be needed.
+            outcome = error
+        finally:
+            self._changed.acquire()
+        task.outcome = outcome
+        self._changed.notify_all()
+
+
+@contextmanager
+def running_stages(session: Session) -> Iterator[StageRunner]:
+    """Yields a runner whose tables last as long as the block. All queries of the block run with their joins as written.
+
+    A small database is queried without the optimizer, for the rest of the session.
+    """
+    connection = session.connection
+    is_small = session.optimize_only_if_large()
+    scratch = f"dumpdb_stages_{next(_numbers)}"
+    runner = StageRunner(session, scratch)
+    with ExitStack() as stack:
+        connection.execute(f"ATTACH ':memory:' AS {scratch} (READ_WRITE)")
+        stack.callback(connection.execute, f"DETACH {scratch}")
+        stack.enter_context(as_written(connection))
+        threads = session.value("SELECT current_setting('threads')")
+        # A library that is laid over the stored one is hidden from other connections.
+        if is_small and threads > 1 and library.is_installed(connection):
+            connection.execute("SET threads = 1")  # To share out so few rows costs more than it saves.
+            stack.callback(connection.execute, f"SET threads = {threads}")
+            helper = Session(stack.enter_context(connection.cursor()))
+            helper.connection.execute("PRAGMA disable_optimizer")
+            with suppress(duckdb.InvalidInputException):  # As in store/file.py.
+                helper.connection.execute("SET enable_progress_bar = false")
+            stack.enter_context(runner.helped_by(helper))
+        yield runner
+
+
+def _stored_inputs(task: Task) -> Iterator[Task]:
+    """Yields the stored stages that a task reads, directly or through stages that are not stored."""
+    for source in task.inputs:
+        yield from [source] if source.stage.is_stored else _stored_inputs(source)
+
+
+def _prerequisites(task: Task) -> list[Task]:
+    """Returns the tasks that must end before a task can run. Its inputs count only once its condition is met."""
+    if task.condition and (task.is_skipped or not isinstance(task.condition.outcome, Answer)):
+        return [task.condition]
+    return list(_stored_inputs(task))
+
+
+def _ready_tasks(goal: Task, seen: set[Task]) -> Iterator[Task]:
+    """Yields the tasks that a goal needs and that can run now."""
+    if goal.is_taken or goal in seen:
+        return
+    seen.add(goal)
+    unfinished = [task for task in _prerequisites(goal) if task.outcome is None]
+    if not unfinished:
+        yield goal
+    for task in unfinished:
+        yield from _ready_tasks(task, seen)
+
+
+def _run(session: Session, task: Task) -> Answer[Row]:
+    for prerequisite in _prerequisites(task):
+        if isinstance(prerequisite.outcome, BaseException):
+            raise prerequisite.outcome
+    if task.is_skipped:
+        columns = task.stage.columns
+        return session.rows(f"CREATE TABLE {task.table} ({columns})") if columns else Answer([], [])
+    ctes: dict[str, str] = {}
+    query = _sql_of(task, ctes)
+    if ctes:
+        query = f"WITH {', '.join(f'{name} AS ({cte})' for name, cte in ctes.items())} {query}"
+    return session.rows(f"CREATE TABLE {task.table} AS {query}" if task.table else query, **task.parameters)
+
+
+def _sql_of(task: Task, ctes: dict[str, str]) -> str:
+    """Returns a task's query with the names of its inputs' tables, and adds its inputs that have none to `ctes`."""
+    for source in task.inputs:
+        if not source.table:
+            ctes[source.stage.name] = _sql_of(source, ctes)
+    return renamed(task.stage.query, {source.stage.name: source.table for source in task.inputs if source.table})
