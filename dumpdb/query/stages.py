@@ -9,7 +9,10 @@ before it has planned it:
 """
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from dumpdb.store.scripts import script
 
 _CTE = re.compile(r"^((?:--.*\n)*)(\w+) AS (NOT )?(MATERIALIZED )?\((.+|\n(?:    .*\n)+)\),?\n", re.MULTILINE)
 _NOTE = re.compile(r"^-- (Empty unless|Columns): (.*(?:\n--   .*)*)", re.MULTILINE)
@@ -28,17 +31,17 @@ class Stage(NamedTuple):
     reads_stages: bool = True  # Must be False if the query has a user's text, which could pass for a stage's name.
 
 
-def stages_of(script: str, macro: str, result: str | None = None, **tables: str) -> list[Stage]:
+def stages_of(file: str, macro: str, result: str | None, tables: Sequence[str]) -> list[Stage]:
     """Returns the CTEs of a macro as stages.
 
     Args:
-        script: SQL that defines the macro.
+        file: The file of sql/library/ that defines the macro, without `.sql`.
         result: If given, the macro's last SELECT is a stage too, with this name.
-        tables: For each parameter of the macro, the name of the stage to pass to it.
+        tables: The names of the stages to pass to the macro's first parameters.
     """
-    start = script.index("\nWITH\n", script.index(f"CREATE OR REPLACE MACRO {macro}("))
-    body = script[start : script.index(";\n", start)]
-    for parameter, table in tables.items():
+    definition = script(f"library/{file}").partition(f"CREATE OR REPLACE MACRO {macro}(")[2].partition(";\n")[0]
+    signature, _, body = definition.partition("\nWITH\n")
+    for parameter, table in zip(re.findall(r"\w+", signature), tables, strict=False):
         body = re.sub(rf"\b{parameter}\b", f"'{table}'", body)
     ctes = list(_CTE.finditer(body))
     stages = []

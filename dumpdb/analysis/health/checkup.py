@@ -1,7 +1,7 @@
 """`Checkup`, which runs the stages of sql/library/health/ and leaves out the rules that have nothing to look at."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from dumpdb.analysis.health.dump_measures import counted_units_query
 from dumpdb.analysis.health.findings import COLUMNS
@@ -9,7 +9,7 @@ from dumpdb.query.rows import Row
 from dumpdb.query.stage_runner import StageRunner
 from dumpdb.query.stages import Stage, notes_of, stages_of
 from dumpdb.store import rule_files
-from dumpdb.store.scripts import literal, script
+from dumpdb.store.scripts import literal
 
 _NO_GAPS = "SELECT NULL::VARCHAR AS dump, NULL::VARCHAR AS subject, NULL::VARCHAR AS message WHERE false"
 
@@ -31,11 +31,7 @@ class Checkup:
             "health_chosen": f"FROM _health_rules_with_thresholds(MAP {{{overrides}}}::MAP(VARCHAR, DOUBLE))",
         }
         runner.define(Stage(name, query, reads_stages=False) for name, query in given.items())
-        measures, findings = script("library/health/measures"), script("library/health/health")
-        runner.define(stages_of(measures, "_health_dumped_measures", "health_measured", dumps_table="health_asked"))
-        tables = {"dumps_table": "health_asked", "dumped_table": "health_counted", "rules_table": "health_chosen"}
-        runner.define(stages_of(findings, "_health_findings", "health_findings", **tables))
-        runner.define(map(_stage_of_family, rule_files.families()))
+        runner.define(_library_stages())
 
         units = counted_units_query(runner.session, dump, counts_units and runner.has_rows("dumped_steps"))
         runner.define(
@@ -73,6 +69,16 @@ class Checkup:
         query = f"SELECT *, {observation} AS observation FROM health_placed"
         runner.define([Stage("health_observed", query, is_stored=False)])
         return any(row.is_warning for row in fired)
+
+
+def _library_stages() -> Iterator[Stage]:
+    """Yields the stages of the macros that `health` is made of. A later one replaces an earlier one of its name."""
+    yield from stages_of("health/measures", "_health_dumped_measures", "health_measured", ["health_asked"])
+    step_tables = ["step_ops", "step_edges", "step_accesses", "step_graphs"]
+    yield from stages_of("core/gradients", "_core_gradient_sources", "step_gradients", step_tables)
+    tables = ["health_asked", "health_counted", "health_chosen"]
+    yield from stages_of("health/health", "_health_findings", "health_findings", tables)
+    yield from map(_stage_of_family, rule_files.families())
 
 
 def _stage_name(family: rule_files.Family) -> str:

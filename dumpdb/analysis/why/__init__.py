@@ -22,7 +22,7 @@ from dumpdb.query.rows import Row
 from dumpdb.query.session import Scope, Session
 from dumpdb.query.stage_runner import StageRunner, running_stages
 from dumpdb.query.stages import Stage, stages_of
-from dumpdb.store.scripts import literal, script
+from dumpdb.store.scripts import literal
 
 __all__ = ["Explanation", "why"]
 
@@ -78,7 +78,7 @@ def why(
 
     with running_stages(session) as runner:
         asked = Stage("why_asked", f"FROM _why_runs_to_explain({question.arguments})", reads_stages=False)
-        runner.define([asked, *stages_of(script("library/why/why"), "_why_verdicts", asked_table=asked.name)])
+        runner.define([asked, *stages_of("why/why", "_why_verdicts", None, [asked.name])])
         runner.start(runner.stage("why_candidates"))
         dumps = _dump_names(session, scope)
         incidents = _incidents(session, question)
@@ -120,6 +120,8 @@ def _gather_evidence(
     origins: Sequence[Row] = []
     has_replayed_error = any(row.trigger in ("error", "guard") and row.run is not None for row in incidents)
     has_candidates = (bad_tensors or has_replayed_error) and runner.has_rows("why_candidates")
+    if has_candidates:
+        runner.start(runner.stage("why_cross_run"))
     # The op that raised an incident's error is an origin even if no bad value does harm.
     if has_candidates and (runner.has_rows("why_starts") or (incidents and runner.has_rows("why_origins"))):
         origins = runner.rows("FROM why_rows ORDER BY rank")

@@ -165,18 +165,25 @@ trained_names AS MATERIALIZED (
 ),
 trained_variables AS MATERIALIZED (
     SELECT DISTINCT graph_id, variable_node_name FROM trained_names JOIN query_table(graphs_table) USING (dump)
+),
+-- Empty unless: FROM query_table(accesses_table) ANTI JOIN optimizer_inputs USING (graph_id, variable_node_name)
+--   WHERE kind = 'write' AND phase = 'update'
+-- Columns: dump VARCHAR, variable VARCHAR, graph_id BIGINT, variable_node_name VARCHAR, node UBIGINT,
+--   node_name VARCHAR, op_type VARCHAR, src UBIGINT, src_slot INTEGER, is_loop_sum BOOLEAN
+assigned_gradients AS (
+    SELECT dump, variable, assigned.*
+    FROM _core_assigned_gradients(ops_table, edges_table, accesses_table, 'trained_variables') assigned
+    JOIN query_table(graphs_table) USING (graph_id)
+    JOIN trained_names USING (dump, variable_node_name)
+    ANTI JOIN optimizer_inputs USING (graph_id, variable_node_name)
+    -- The first replica's gradient represents all replicas.
+    WHERE NOT is_mirror
 )
-SELECT dump, variable_node_name AS variable, optimizer_inputs.*, false AS is_loop_sum
-FROM optimizer_inputs
+SELECT dump, variable_node_name AS variable, o.*, false AS is_loop_sum
+FROM optimizer_inputs o
 JOIN query_table(graphs_table) USING (graph_id)
 UNION ALL BY NAME
-SELECT dump, variable, assigned.*
-FROM _core_assigned_gradients(ops_table, edges_table, accesses_table, 'trained_variables') assigned
-JOIN query_table(graphs_table) USING (graph_id)
-JOIN trained_names USING (dump, variable_node_name)
-ANTI JOIN optimizer_inputs USING (graph_id, variable_node_name)
--- The first replica's gradient represents all replicas.
-WHERE NOT is_mirror;
+FROM assigned_gradients;
 
 -- Internal: the rows of the view gradients, plus the columns needed to load their values from the dump.
 -- Returns variable, optimizer_node and optimizer_op as in gradients, and all columns of _core_located_data.

@@ -74,7 +74,7 @@ CREATE OR REPLACE MACRO _core_incident_consequence(facts) AS concat_ws(
 -- Internal: the sentences that say what happened in an incident, and what came of it.
 --   facts: a row of stored_incidents
 CREATE OR REPLACE MACRO _core_incident_message(facts) AS
-concat_ws(' ', _core_incident_symptom(facts), nullif(_core_incident_consequence(facts), ''));
+rtrim(_core_incident_symptom(facts) || ' ' || _core_incident_consequence(facts));
 
 -- Internal: adds to each stored incident its number and its outcome.
 -- Returns one row per incident, with all columns of stored_incidents, and:

@@ -138,22 +138,25 @@ GROUP BY run_id;
 
 -- Internal: finds the norms of each trained variable, of its gradient and of its update.
 --   steps_table: rows of _health_steps_without_vitals; uses run_id, dump, run, step
---   graphs_table: dump and graph_id of those steps, once each
---   ops_table: rows of _core_ops; uses what _core_variable_accesses and _core_gradient_sources do
---   edges_table: rows of _core_data_edges; uses the same
+--   gradients_table: rows of _core_gradient_sources for those steps; uses dump, variable, graph_id, variable_node_name,
+--     node, src, src_slot
+--   accesses_table: rows of _core_variable_accesses; uses graph_id, variable_node_name, node, kind, operands, layer,
+--     phase
+--   edges_table: rows of _core_data_edges; uses src, src_slot, dst, dst_index
 --   series_table: rows of _core_series; uses series_id, node, slot
 -- Returns one row per step, variable and norm that the dump has:
 --   run_id, subject, layer
 --   measure: norm, gradient_norm or update_norm
 --   norm: NaN if the tensor is bad. That of a gradient still includes the loss scale.
-CREATE OR REPLACE MACRO _health_dumped_norms(steps_table, graphs_table, ops_table, edges_table, series_table) AS TABLE
+CREATE OR REPLACE MACRO _health_dumped_norms(
+    steps_table, gradients_table, accesses_table, edges_table, series_table
+) AS TABLE
 WITH
-step_accesses AS MATERIALIZED (FROM _core_variable_accesses(ops_table, edges_table)),
 trained AS MATERIALIZED (
-    FROM _core_gradient_sources(ops_table, edges_table, 'step_accesses', graphs_table)
+    FROM query_table(gradients_table)
     LEFT JOIN (
         SELECT graph_id, variable_node_name, min(layer) AS layer
-        FROM step_accesses
+        FROM query_table(accesses_table)
         WHERE phase = 'forward'
         GROUP BY ALL
     ) USING (graph_id, variable_node_name)
@@ -165,13 +168,13 @@ measured_outputs AS (
     -- The variable as the forward pass reads it.
     SELECT t.dump, variable, t.layer, 'norm', a.node, 0
     FROM trained t
-    JOIN step_accesses a USING (graph_id, variable_node_name)
+    JOIN query_table(accesses_table) a USING (graph_id, variable_node_name)
     WHERE a.kind IN ('variable', 'read') AND a.phase = 'forward'
     UNION ALL
     -- What the update adds to it or takes from it.
     SELECT t.dump, variable, t.layer, 'update_norm', e.src, e.src_slot
     FROM trained t
-    JOIN step_accesses a USING (node)
+    JOIN query_table(accesses_table) a USING (node)
     JOIN query_table(edges_table) e ON e.dst = a.node
     WHERE a.operands[e.dst_index + 1] = 'increment'
 ),
@@ -201,8 +204,10 @@ step_ops AS MATERIALIZED (FROM _core_ops('step_graphs')),
 step_edges AS MATERIALIZED (FROM _core_data_edges('step_ops')),
 step_series AS MATERIALIZED (FROM _core_series('step_graphs')),
 step_losses AS MATERIALIZED (FROM _health_dumped_losses('dumped_steps', 'step_ops', 'step_edges', 'step_series')),
+step_accesses AS MATERIALIZED (FROM _core_variable_accesses('step_ops', 'step_edges')),
+step_gradients AS (FROM _core_gradient_sources('step_ops', 'step_edges', 'step_accesses', 'step_graphs')),
 step_norms AS MATERIALIZED (
-    FROM _health_dumped_norms('dumped_steps', 'step_graphs', 'step_ops', 'step_edges', 'step_series')
+    FROM _health_dumped_norms('dumped_steps', 'step_gradients', 'step_accesses', 'step_edges', 'step_series')
 ),
 step_outputs AS MATERIALIZED (FROM _health_layer_outputs('dumped_steps', 'step_ops', 'step_series')),
 forward_sizes AS (

@@ -4,8 +4,7 @@
 --   origin_name: the node of the origin
 --   origin_input: the inferred_input of _why_origin_inputs
 --   path_links: the inferred_links of _why_paths_to_harm
-CREATE OR REPLACE MACRO _why_inferred_link_caveat(origin_name, origin_input, path_links) AS nullif(concat_ws(
-    ' ',
+CREATE OR REPLACE MACRO _why_inferred_link_caveat(origin_name, origin_input, path_links) AS _why_join([
     format(
         'The dump does not record that {} is an input of {}: dumpdb inferred it, so the origin may lie elsewhere.',
         origin_input, origin_name
@@ -17,16 +16,17 @@ CREATE OR REPLACE MACRO _why_inferred_link_caveat(origin_name, origin_input, pat
     CASE WHEN len(path_links) > 1 THEN format(
         'It also inferred {} of this path.', _core_count_with_noun(len(path_links) - 1, 'later link', 'later links')
     ) END
-), '');
+]);
 
 -- Internal: words the caveat of each origin: what the explanation assumes, and what the dump does not show.
---   causes_table: rows of _why_causes
+--   root_causes_table: rows of _why_root_causes
 --   paths_table: rows of _why_paths_to_harm
 --   tensors_table: rows of _core_numbered_tensors; uses dump, min
 --   problems_table: rows of _why_problems; uses dump, effect, message
--- Returns one row per origin, with all columns of causes_table and paths_table, and:
+-- Returns one row per origin:
+--   id: the origin
 --   caveat: as in why
-CREATE OR REPLACE MACRO _why_caveats(causes_table, paths_table, tensors_table, problems_table) AS TABLE
+CREATE OR REPLACE MACRO _why_caveats(root_causes_table, paths_table, tensors_table, problems_table) AS TABLE
 WITH
 missing_starts AS (
     SELECT dump, min(message) AS missing_start_message
@@ -34,9 +34,8 @@ missing_starts AS (
     WHERE effect = 'start_missing'
     GROUP BY dump
 )
-SELECT * EXCLUDE (missing_start_message),
-    nullif(concat_ws(
-        ' ',
+SELECT id,
+    _why_join([
         CASE WHEN rank = 1 THEN missing_start_message END,
         CASE
             WHEN verdict_kind IN ('state', 'error') THEN NULL
@@ -48,8 +47,7 @@ SELECT * EXCLUDE (missing_start_message),
             WHEN fault = 'no_graph' THEN
                 'The run has no graphs, so this is only the earliest tensor that turned bad, and it may be harmless. '
                 || 'Pass the graphs with `dumpdb ingest --graphs FILE`.'
-            ELSE nullif(concat_ws(
-                ' ',
+            ELSE _why_join([
                 -- On the origin.
                 CASE WHEN is_usual AND NOT by_design AND has_diverged IS NOT true AND harm.kind IS DISTINCT FROM 'stall'
                     THEN 'It was bad in every earlier run too, so it may be meant to be.'
@@ -60,11 +58,12 @@ SELECT * EXCLUDE (missing_start_message),
                     WHEN fault = 'undumped_function'
                         THEN 'The body of this function was not dumped, so the op at fault is not seen.'
                     WHEN fault = 'bad_undumped_feed'
-                        THEN 'It came in through ' || array_to_string(unseen_inputs[:3], ' or ')
+                        THEN 'It came in through ' || _why_join(unseen_inputs[:3], separator := ' or ')
                             || ', which the dump does not show.'
                     WHEN fault IN ('first_seen', 'passed_on', 'other', 'unseen_infinity')
                         OR fault = 'out_of_domain' AND has_nan AND first_input IS NULL
-                        THEN 'It may have been given a bad value by ' || array_to_string(unseen_inputs[:3], ', ')
+                        THEN 'It may have been given a bad value by '
+                            || _why_join(unseen_inputs[:3], separator := ', ')
                             || if(len(unseen_inputs) > 3, ', ...', '')
                             || ', which the dump does not show (unwatched or lost).'
                 END,
@@ -88,13 +87,13 @@ SELECT * EXCLUDE (missing_start_message),
                     'The dump does not link some of these ops, so their order of execution was used.'
                 END,
                 harm.unseen || ' was not seen, so the bad value may not have got that far.'
-            ), '')
+            ])
         END,
         _why_inferred_link_caveat(node_name, inferred_input, inferred_links),
         CASE WHEN rank = 1 AND origin_count > 1000 THEN
             format('Only the 1,000 likeliest of {:,} origins are listed.', origin_count)
         END
-    ), '') AS caveat
-FROM query_table(causes_table)
+    ]) AS caveat
+FROM query_table(root_causes_table)
 LEFT JOIN query_table(paths_table) USING (id)
 LEFT JOIN missing_starts USING (dump);

@@ -1,5 +1,11 @@
 -- The cure for each root cause. A cure must fit its cause, so a fault with no known cure gets none.
 
+-- Internal: joins the parts that are not NULL; NULL if all are. nullif and array_to_string would do too, but they are
+-- macros that repeat their argument, so that DuckDB would plan all the parts twice.
+--   parts: a list of texts
+--   separator: what to put between them
+CREATE OR REPLACE MACRO _why_join(parts, separator := ' ') AS list_aggregate(parts, 'string_agg', separator);
+
 -- Internal: the well-known cure for a fault; NULL if there is none.
 --   fault_kind: a root_fault of _why_root_causes
 --   op_kind: the kind of the op that the user wrote; for a gradient, that of its forward op
@@ -120,8 +126,7 @@ CREATE OR REPLACE MACRO _why_is_large(input_range) AS greatest(-input_range.min,
 --   facts: a result of _why_noted_facts
 --   is_gradient_kept: whether the program left a bad gradient uncleared
 CREATE OR REPLACE MACRO _why_cure_with_evidence(usual_cure, fault_kind, has_overflowed, facts, is_gradient_kept) AS
-nullif(concat_ws(
-    ' ',
+_why_join([
     CASE
         WHEN fault_kind IN ('divergence', 'large_update') AND facts.largest_input IS NOT NULL THEN if(
             _why_is_large(facts.largest_input),
@@ -136,4 +141,4 @@ nullif(concat_ws(
         ELSE usual_cure
     END,
     if(is_gradient_kept, 'Call zero_grad after a skipped update too, or its gradients spoil every later step.', NULL)
-), '');
+]);

@@ -16,27 +16,25 @@ graphs_of_dumps AS (SELECT DISTINCT dump, graph_id FROM query_table(runs_table))
 SELECT dump, variable_node_name, variable
 FROM _core_variable_names('forward_reads', nodes_table, 'graphs_of_dumps');
 
--- Internal: measures the loss and the weights in each step up to the verdict (the likeliest origin). Skips a verdict
--- that blames the input data. A recording has these sizes in its vitals, and any other dump in its tensors.
---   faults_table: rows of _why_faults; uses id, rank, dump, run, step, timestamp, is_input, is_overflow
+-- Internal: measures the loss and the weights in each step up to the verdict (the likeliest origin). A recording has
+-- these sizes in its vitals, and any other dump in its tensors.
+--   origins_table: rows of _why_origins_and_errors; uses id, rank, dump, run, step, timestamp
 --   runs_table: rows of _why_runs; uses dump, run, run_id, step
 --   series_table: rows of _why_series; uses series_id, node, shape, phase, is_differentiated
 --   accesses_table: rows of _core_variable_accesses; uses node, kind, layer, phase, variable_node_name
 --   tensors_table: rows of _core_numbered_tensors; uses node, min, max
 --   names_table: rows of _why_variable_names
 -- Returns one row per verdict, step, and weight or loss:
---   id, is_overflow: the verdict, as in faults_table
+--   id: the verdict
 --   variable, layer: the weight; variable is NULL for the loss
 --   loss_name: tells the losses of a recording apart
 --   step: the step
 --   size: the largest magnitude; for a weight of a recording, its norm
 CREATE OR REPLACE MACRO _why_sizes_before_failure(
-    faults_table, runs_table, series_table, accesses_table, tensors_table, names_table
+    origins_table, runs_table, series_table, accesses_table, tensors_table, names_table
 ) AS TABLE
 WITH
-verdicts AS (
-    SELECT id, dump, run, step, timestamp, is_overflow FROM query_table(faults_table) WHERE rank = 1 AND NOT is_input
-),
+verdicts AS (SELECT id, dump, run, step, timestamp FROM query_table(origins_table) WHERE rank = 1),
 -- The forward reads of the variables that an optimizer writes.
 weight_reads AS MATERIALIZED (
     SELECT node, variable_node_name, layer
@@ -61,14 +59,14 @@ measured_series AS MATERIALIZED (
 ),
 -- A verdict on validation has no step of its own. Only its own process counts, since another may train another model.
 verdicts_by_process AS (
-    SELECT v.id, r.part_id, v.is_overflow, coalesce(v.step, max(vitals.step)) AS step,
+    SELECT v.id, r.part_id, coalesce(v.step, max(vitals.step)) AS step,
         max(vitals.step) FILTER (coalesce(vitals.step <= v.step, true)) AS last_step
     FROM verdicts v
     JOIN stored_runs r USING (dump, run)
     LEFT JOIN stored_vitals vitals ON vitals.part_id = r.part_id AND vitals.timestamp <= v.timestamp
-    GROUP BY v.id, r.part_id, v.is_overflow, v.step
+    GROUP BY v.id, r.part_id, v.step
 )
-SELECT v.id, v.is_overflow, variable, any_value(t.layer) AS layer, NULL::VARCHAR AS loss_name, t.step,
+SELECT v.id, variable, any_value(t.layer) AS layer, NULL::VARCHAR AS loss_name, t.step,
     max(greatest(-min, max)) AS size
 FROM _core_tensors_of_series('measured_series', runs_table) t
 JOIN verdicts v ON v.dump = t.dump AND t.run <= v.run
@@ -78,7 +76,7 @@ GROUP BY ALL
 UNION ALL
 -- Only the last 1,000 steps count: what grows in the course of a long training is not a divergence.
 -- A step that raised has no vitals, so the last update stands in for the weights that it left.
-SELECT v.id, v.is_overflow, if(measure = 'loss', NULL, subject), any_value(vitals.layer),
+SELECT v.id, if(measure = 'loss', NULL, subject), any_value(vitals.layer),
     if(measure = 'loss', subject, NULL), if(measure = 'update_norm', v.step, vitals.step), max(abs(value))
 FROM _core_indexed_vitals() vitals
 JOIN verdicts_by_process v ON v.part_id = vitals.part_id AND vitals.step BETWEEN v.step - 1000 AND v.step
@@ -88,7 +86,8 @@ GROUP BY ALL;
 
 -- Internal: finds how the loss and the weights grew before each verdict, and whether training diverged.
 --   sizes_table: rows of _why_sizes_before_failure
--- Returns one row per verdict that follows growth:
+--   faults_table: rows of _why_faults; uses id, is_input, is_overflow
+-- Returns one row per verdict that follows growth, and does not blame the input data:
 --   id: the verdict
 --   growth_start_step: the earliest step from which something grew
 --   weight: the `variable` and `layer` that grew first, with its `first` and `last` size, the `start_step` of its
@@ -96,12 +95,13 @@ GROUP BY ALL;
 --   loss: the `first` and `last` size of the loss that grew most; NULL if none grew
 --   jump_step: the step in which the loss jumped before any weight grew, which points to one batch; else NULL
 --   has_diverged: whether the growth is a divergence
-CREATE OR REPLACE MACRO _why_growth_before_failure(sizes_table) AS TABLE
+CREATE OR REPLACE MACRO _why_growth_before_failure(sizes_table, faults_table) AS TABLE
 WITH
 -- A size below 1 is no sign of anything, so it counts as 1.
 levels AS (
     SELECT *, greatest(size, 1) AS level, min(level) OVER (PARTITION BY id, variable, loss_name) AS lowest_level
     FROM query_table(sizes_table)
+    JOIN (SELECT id, is_overflow FROM query_table(faults_table) WHERE NOT is_input) USING (id)
 ),
 since_last_calm_step AS (
     SELECT *,

@@ -16,7 +16,8 @@
 CREATE OR REPLACE MACRO _why_origins(upstream_table, tensors_table, trace_edges_table, unexplained_table) AS TABLE
 WITH RECURSIVE
 traced AS MATERIALIZED (
-    SELECT t.*, u.reaches_user, u.is_decisive, u.only_explains_usual,
+    SELECT id, t.dump, t.run, t.run_id, t.kind, t.role, t.phase, t.has_nan, t.has_pos_inf,
+        u.reaches_user, u.is_decisive, u.only_explains_usual,
         coalesce(x.is_usual, false) AS is_usual,
         coalesce(x.by_design, false) AS by_design,
         id NOT IN (SELECT dst_id FROM query_table(trace_edges_table)) AS has_no_bad_input,
@@ -50,29 +51,34 @@ compared_within_run AS (
         coalesce(min(id) FILTER (NOT by_design AND NOT is_usual) OVER same_run, id) AS first_new_id
     FROM found
     WINDOW same_run AS (PARTITION BY run_id)
+),
+ranks AS (
+    SELECT id, is_usual, by_design,
+        -- False sorts first, so each condition is a reason to rank lower.
+        row_number() OVER (
+            PARTITION BY dump
+            ORDER BY by_design,
+                is_usual OR only_explains_usual,
+                NOT is_decisive,
+                -- The op can only pass on, or read, what an earlier origin may have made.
+                ((_core_only_propagates(kind) OR kind = 'collective') AND role IS NULL AND phase <> 'input') IS true
+                    AND reduces_mask IS NULL
+                    OR _core_reads_variable(kind) AND id > first_new_id,
+                NOT run_reaches_user,
+                run,
+                phase IS NOT DISTINCT FROM 'backward',
+                NOT reaches_user,
+                -- Masks hold nothing but -Inf.
+                coalesce(NOT has_nan AND NOT has_pos_inf, false) AND reduces_mask IS DISTINCT FROM 'label',
+                id
+        ) AS rank
+    FROM compared_within_run
 )
 SELECT id, dump, run, step, timestamp, visibility_id, graph_id, device, node, node_name, slot, occurrence, dump_count,
     dtype, advice, op_type, kind, role, operands, domain, gradient_of, layer, phase, forward_op, attributes, is_queued,
-    holds, has_nan, nan_count, element_count, is_usual, by_design,
-    -- False sorts first, so each condition is a reason to rank lower.
-    row_number() OVER (
-        PARTITION BY dump
-        ORDER BY by_design,
-            is_usual OR only_explains_usual,
-            NOT is_decisive,
-            -- The op can only pass on, or read, what an earlier origin may have made.
-            ((_core_only_propagates(kind) OR kind = 'collective') AND role IS NULL AND phase <> 'input') IS true
-                AND reduces_mask IS NULL
-                OR _core_reads_variable(kind) AND id > first_new_id,
-            NOT run_reaches_user,
-            run,
-            phase IS NOT DISTINCT FROM 'backward',
-            NOT reaches_user,
-            -- Masks hold nothing but -Inf.
-            coalesce(NOT has_nan AND NOT has_pos_inf, false) AND reduces_mask IS DISTINCT FROM 'label',
-            id
-    ) AS rank
-FROM compared_within_run;
+    holds, has_nan, nan_count, element_count, is_usual, by_design, rank
+FROM query_table(tensors_table)
+JOIN ranks USING (id);
 
 -- Internal: keeps the origins that why lists: the best ranked of each tensor and of each variable, up to 1,000 a dump.
 -- One iteration of a loop is enough, and so is one read of a variable.
@@ -100,13 +106,13 @@ QUALIFY row_number() OVER (PARTITION BY dump ORDER BY rank) <= 1000;
 
 -- Internal: finds a shortest path of bad values from each origin to the most severe harm that the origin reaches. Also
 -- reports which links on the path are uncertain.
---   origins_table: rows of _why_listed_origins; uses id, rank
+--   origins_table: rows of _why_origins_and_errors; uses id, rank
 --   starts_table: rows of _why_numbered_starts, the harmful values at which the paths end; uses id, harm, severity_rank
 --   trace_edges_table: rows of _why_trace_edges; uses dst_id, src_id, doubt, is_inferred, harm
 --   upstream_table: rows of _why_upstream_bad_tensors; uses id, severity_rank
 --   tensors_table: rows of _core_numbered_tensors; uses id, run, device, node_name, slot, occurrence, op_type, phase,
 --     holds, has_nan
--- Returns one row per origin:
+-- Returns one row per origin that is a bad value:
 --   id: the origin
 --   harm: the first harm on the path; see _why_no_harm
 --   first_nan_node: the first node on the path that holds a NaN

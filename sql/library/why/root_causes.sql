@@ -72,6 +72,7 @@ LEFT JOIN history USING (id);
 --   growth_table: rows of _why_growth_before_failure
 --   training_table: rows of _why_training_facts
 -- Returns one row per origin, with all columns of the three tables, and:
+--   earlier_steps: what to add to a step to name it by the program's own count, which goes on after a resume
 --   root_fault: the column `fault` of why. It is the op's own fault unless something else led to that.
 --   verdict_kind: the column `kind` of why
 --   state_variable: for the kind `state`, the variable, unless the origin reads it
@@ -121,6 +122,7 @@ decided AS (
             ELSE fault
         END AS root_fault
     FROM query_table(faults_table)
+    JOIN (SELECT dump, run, greatest(global_step - told_step, 0) AS earlier_steps FROM stored_runs) USING (dump, run)
     LEFT JOIN query_table(growth_table) USING (id)
     LEFT JOIN query_table(training_table) USING (id)
 )

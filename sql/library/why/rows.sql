@@ -2,7 +2,8 @@
 
 -- Internal: chooses the op that each row of why blames, which is usually the origin. If a write that dumps nothing
 -- spoiled a variable, the origin is only the read that showed the bad value, so the writing op is blamed instead.
---   caveats_table: rows of _why_caveats
+--   root_causes_table: rows of _why_root_causes
+--   paths_table: rows of _why_paths_to_harm
 -- Returns one row per origin:
 --   run, graph_id, device, node_name, op_type, phase: the op
 --   slot, occurrence: NULL for a writer
@@ -11,9 +12,9 @@
 --   is_read: whether the op only reads a variable
 --   variable: the variable that is to blame, for a divergence or a bad state
 --   id, rank, dump, dump_count, holds, has_nan, forward_op, attributes, by_design, root_fault, verdict_kind,
---     input_name, variable_node_name, incident_variable, cause, evidence, cure, caveat, harm, first_nan_node,
---     consumer_run, path: as in caveats_table
-CREATE OR REPLACE MACRO _why_blamed_ops(caveats_table) AS TABLE
+--     variable_node_name, incident_variable: as in root_causes_table
+--   harm, first_nan_node, consumer_run, path: as in paths_table
+CREATE OR REPLACE MACRO _why_blamed_ops(root_causes_table, paths_table) AS TABLE
 SELECT
     coalesce(writer_run, c.run) AS run,
     coalesce(writer.graph_id, c.graph_id) AS graph_id,
@@ -31,9 +32,21 @@ SELECT
     coalesce(forward_op, writer.node_name, c.node_name) AS source_node_name,
     _core_reads_variable(kind) AND writer IS NULL AS is_read,
     if(verdict_kind = 'divergence', weight.variable, state_variable) AS variable,
-    id, rank, dump, dump_count, holds, has_nan, forward_op, attributes, by_design, root_fault, verdict_kind, input_name,
-    variable_node_name, incident_variable, cause, evidence, cure, caveat, harm, first_nan_node, consumer_run, path
-FROM query_table(caveats_table) c;
+    id, rank, dump, dump_count, holds, has_nan, forward_op, attributes, by_design, root_fault, verdict_kind,
+    variable_node_name, incident_variable, harm, first_nan_node, consumer_run, path
+FROM query_table(root_causes_table) c
+LEFT JOIN query_table(paths_table) USING (id);
+
+-- Internal: finds the source lines of the blamed ops.
+--   blamed_table: rows of _why_blamed_ops; uses graph_id, source_node_name
+-- Returns the rows of _core_node_sources_of for those ops.
+CREATE OR REPLACE MACRO _why_source_lines(blamed_table) AS TABLE
+WITH
+blamed_stacks AS (
+    FROM stored_stacks s
+    SEMI JOIN query_table(blamed_table) b ON b.graph_id = s.graph_id AND b.source_node_name = s.node_name
+)
+FROM _core_node_sources_of('blamed_stacks');
 
 -- Internal: in a recording, finds a weight whose update was not finite in the step of each origin. It prefers the
 -- variable of the origin's harm, then a weight of the origin's layer, then the first that the recorder lists.
@@ -58,12 +71,15 @@ JOIN origin_steps o ON o.part_id = v.part_id AND o.step = v.step
 WHERE v.measure = 'update_norm' AND NOT isfinite(v.value)
 GROUP BY o.id;
 
--- Internal: builds the final rows of why, by adding the step, the source line and the variable to each blamed op.
+-- Internal: builds the final rows of why: each blamed op with its sentences, step, source line and variable.
 --   blamed_table: rows of _why_blamed_ops
 --   runs_table: rows of _why_runs; uses dump, run, run_id, step, epoch, batch, worker, incident, outcome, last_step,
 --     last_watched_step, last_update_run
 --   names_table: rows of _why_variable_names
 --   spoiled_table: rows of _why_spoiled_weights
+--   sources_table: rows of _why_source_lines
+--   causes_table: rows of _why_causes
+--   caveats_table: rows of _why_caveats
 -- Returns one row per origin, with the columns of why, and these for the wording of `dumpdb why`:
 --   is_recorded: whether the dump is a recording
 --   source_function: the function that the source line is in
@@ -75,16 +91,13 @@ GROUP BY o.id;
 --   is_read: as in blamed_table
 --   step_note: how the step is counted, if that needs saying
 --   stall: as in _why_stalls, if the harm is a stall
-CREATE OR REPLACE MACRO _why_rows(blamed_table, runs_table, names_table, spoiled_table) AS TABLE
-WITH
-blamed_stacks AS (
-    FROM stored_stacks s
-    SEMI JOIN query_table(blamed_table) b ON b.graph_id = s.graph_id AND b.source_node_name = s.node_name
-)
-SELECT b.run, b.node_name, b.op_type, b.holds AS made, b.cause, b.forward_op,
+CREATE OR REPLACE MACRO _why_rows(
+    blamed_table, runs_table, names_table, spoiled_table, sources_table, causes_table, caveats_table
+) AS TABLE
+SELECT b.run, b.node_name, b.op_type, b.holds AS made, c.cause, b.forward_op,
     if(b.has_nan, NULL, b.first_nan_node) AS nan_node,
     b.harm.run AS harm_run, b.harm.kind AS harm_kind, b.harm.node AS harm_node,
-    b.by_design, b.caveat, b.dump, b.device, b.slot AS output_slot, b.occurrence,
+    b.by_design, caveat, b.dump, b.device, b.slot AS output_slot, b.occurrence,
     s.source_file, s.source_line, s.source_text,
     b.verdict_kind AS kind,
     b.layer, b.phase,
@@ -103,17 +116,17 @@ SELECT b.run, b.node_name, b.op_type, b.holds AS made, b.cause, b.forward_op,
             THEN coalesce(w.spoiled_weight, n.variable, b.harm.variable, b.incident_variable)
         END
     ) AS variable,
-    b.input_name,
+    c.input_name,
     (b.attributes -> 'first_bad_index')::BIGINT[] AS first_bad_index,
     -- A user cannot add an epsilon to a library's line.
-    if(b.root_fault = 'zero_divisor' AND s.library_file <> s.source_file, NULL, b.cure) AS cure,
+    if(b.root_fault = 'zero_divisor' AND s.library_file <> s.source_file, NULL, c.cure) AS cure,
     r.incident, r.outcome,
     (b.attributes -> 'sample')::BIGINT AS sample,
     (b.attributes -> 'dataset_index')::BIGINT AS dataset_index,
     s.library_file, s.library_line, s.library_text, b.root_fault AS fault,
     b.attributes ->> 'public_function' AS public_function,
     nullif(stored.global_step, -1) AS global_step,
-    b.evidence,
+    c.evidence,
     r.last_watched_step IS NOT NULL OR r.incident IS NOT NULL OR first_bad_index IS NOT NULL AS is_recorded,
     s.source_function, s.library_function, b.attributes,
     b.rank, b.path,
@@ -123,11 +136,13 @@ SELECT b.run, b.node_name, b.op_type, b.holds AS made, b.cause, b.forward_op,
         AS step_note,
     if(b.harm.kind = 'stall', b.harm.stall, NULL) AS stall
 FROM query_table(blamed_table) b
+JOIN query_table(causes_table) c ON c.id = b.id
+JOIN query_table(caveats_table) caveats ON caveats.id = b.id
 -- The input pipeline works ahead, so what counts is the step that got the batch.
 JOIN query_table(runs_table) r ON r.dump = b.dump AND r.run = coalesce(if(b.phase = 'input', consumer_run, NULL), b.run)
 JOIN stored_runs stored ON stored.run_id = r.run_id
 LEFT JOIN (SELECT DISTINCT part_id, may_be_resumed FROM stored_incidents WHERE may_be_resumed) USING (part_id)
-LEFT JOIN _core_node_sources_of('blamed_stacks') s
+LEFT JOIN query_table(sources_table) s
     ON s.dump = b.dump AND s.graph_id = b.graph_id AND s.node_name = b.source_node_name
 LEFT JOIN query_table(names_table) n
     ON n.dump = b.dump AND n.variable_node_name = coalesce(b.variable_node_name, b.harm.variable)

@@ -19,12 +19,14 @@ CREATE OR REPLACE MACRO _why_source_name(given) AS CASE given.kind
     ELSE concat(given.name, ' in layer `' || given.layer || '`', ' at ' || given.line)
 END;
 
--- Internal: words the cause, the evidence and the cure of each origin.
---   root_causes_table: rows of _why_root_causes
--- Returns one row per origin, with all columns of root_causes_table, and:
+-- Internal: words what the op of each origin did wrong, whatever led to that.
+--   faults_table: rows of _why_faults
+-- Returns one row per origin:
+--   id: the origin
 --   input_name: the input of the program that was bad, if the dump has its name
---   cause, evidence, cure: as in why
-CREATE OR REPLACE MACRO _why_causes(root_causes_table) AS TABLE
+--   function_or_op: what the user knows the op as
+--   op_clause: the fault, as a sentence without its full stop
+CREATE OR REPLACE MACRO _why_op_clauses(faults_table) AS TABLE
 WITH
 phrases AS (
     SELECT *,
@@ -34,96 +36,12 @@ phrases AS (
             WHEN fault IN ('bad_feed', 'bad_source') THEN own.input_name
             WHEN fault = 'bad_undumped_feed' AND unseen_feed_count = 1 THEN unseen_feed_name
         END AS input_name,
-        fault IN ('zero_divisor', 'zero_base') OR fault = 'out_of_domain' AND domain = 'positive' AND NOT has_nan
-            AS is_about_zeros,
-        growth_start_step + earlier_steps AS first_step,
-        _why_cure_for(root_fault, coalesce(forward.kind, kind), coalesce(forward.domain, domain), dtype) AS usual_cure,
-        ' up to ' || _why_format_number(largest_input, digits := 6) || ' in magnitude' AS up_to,
-        format(
-            'the weights of {} grew from {} to {}', coalesce('layer ' || weight.layer, weight.variable),
-            _why_format_number(weight.first, digits := 3), _why_format_number(weight.last, digits := 3)
-        ) AS weight_growth,
-        nullif(concat_ws(' and ', weight_growth, format(
-            'the loss rose from {} to {}',
-            _why_format_number(loss.first, digits := 3), _why_format_number(loss.last, digits := 3)
-        )), '') AS growth,
-        concat('the ', noted.offending.role, ' ' || _why_format_number(noted.offending.value, digits := 9)) AS offender
-    FROM query_table(root_causes_table)
-    -- After a resume, a step is named by the program's own count.
-    JOIN (SELECT dump, run, greatest(global_step - told_step, 0) AS earlier_steps FROM stored_runs) USING (dump, run)
+        ' up to ' || _why_format_number(largest_input, digits := 6) || ' in magnitude' AS up_to
+    FROM query_table(faults_table)
 ),
 clauses AS (
-    SELECT *,
-        -- What led to the op's fault.
-        CASE root_fault
-            WHEN 'divergence' THEN concat('Training diverged from step ', first_step, ' on: ', growth)
-            WHEN 'rising_learning_rate' THEN concat(
-                'Training diverged from step ', first_step, ' on, as the learning rate rose from ',
-                _why_format_number(rate.lowest), ' to ', _why_format_number(rate.last), ': ', growth
-            )
-            WHEN 'large_update' THEN concat(
-                'The update of step ', weight.start_step + earlier_steps, ' was too large',
-                ', at a learning rate of ' || _why_format_number(rate.at_growth), ': ', weight_growth
-            )
-            WHEN 'invalid_learning_rate'
-                THEN concat('The learning rate is ', _why_format_number(rate.last), ', and ' || growth)
-            WHEN 'float16_optimizer_state' THEN concat(
-                'The optimizer keeps its second moment in float16, where it underflows, so it divides its updates by ',
-                'nearly 0', ', and ' || growth
-            )
-            WHEN 'unconstrained_parameter' THEN format(
-                'Training moved the variable `{}` to {}',
-                noted.only_variable.name, _why_format_range(noted.only_variable.min, noted.only_variable.max)
-            )
-            WHEN 'huge_initial_value' THEN format(
-                'The variable `{}` held values from {} before training used it',
-                state_variable, _why_format_range(noted.largest_variable.min, noted.largest_variable.max)
-            )
-        END AS history_clause,
-        -- The faults that are worded in terms of the public function.
-        CASE
-            WHEN root_fault = 'initial_value'
-                THEN format('The variable `{}` held {} before training used it', variable_node_name, holds)
-            WHEN root_fault = 'loaded_value' THEN format(
-                'A value that holds {} was loaded or assigned into the variable `{}`',
-                holds, coalesce(state_variable, variable_node_name)
-            )
-            WHEN fault = 'negative_variance' THEN format(
-                '{} takes the root of the variable `{}`, which holds variances down to {}',
-                function_or_op, noted.only_variable.name, _why_format_number(noted.only_variable.min)
-            )
-            WHEN fault = 'constant' AND NOT by_design AND noted.public_function IS NOT NULL
-                THEN format('{} is given a constant that is {}', function_or_op, holds)
-            WHEN fault = 'ignored_labels' THEN format(
-                '{} averages over no labels, since every label of the batch is the ignore index {}',
-                function_or_op, noted.ignored_label
-            )
-            WHEN fault = 'zero_class_weights'
-                THEN function_or_op || ' divides by the class weights of the batch''s labels, which are all 0'
-            WHEN fault = 'masked_label' THEN concat(
-                function_or_op, ' picks a score that is masked with -Inf', ', for the label ' || noted.masked_label
-            )
-            WHEN fault = 'masked_sum' THEN function_or_op || ' adds up positions that are masked with -Inf'
-            WHEN fault = 'boolean_mask'
-                THEN function_or_op || ' got a boolean mask that hides every position of a row'
-            WHEN noted.raised IS NOT NULL THEN concat(
-                CASE
-                    WHEN fault = 'failed_check' THEN concat(
-                        if(history_clause IS NULL, 'A', 'a'), ' check', ' in `' || noted.public_function || '`',
-                        ' fails', if(noted.offending.value IS NULL, NULL, ' on ' || offender), ' and'
-                    )
-                    WHEN fault = 'not_positive_definite'
-                        THEN function_or_op || ' got a matrix that is not positive definite, and'
-                    WHEN fault = 'singular_matrix' THEN function_or_op || ' got a singular matrix, and'
-                    WHEN fault = 'raised' THEN function_or_op
-                    ELSE format(
-                        '{} got {}, which is outside 0 to {}, and',
-                        function_or_op, offender, coalesce(noted.offending.size - 1, 1)
-                    )
-                END,
-                ' raised ', if(fault = 'raised', rtrim(noted.raised, '.'), split_part(noted.raised, ':', 1))
-            )
-        END AS function_clause,
+    SELECT id, input_name, op, function_or_op, up_to, holds, dtype, variable_node_name,
+        forward.op_type AS forward_op_type, noted.public_function,
         CASE fault
             WHEN 'spoiled_variable' THEN CASE
                 WHEN last_clean_run IS NULL
@@ -214,37 +132,135 @@ clauses AS (
             )
         END AS fault_clause
     FROM phrases
-),
--- DuckDB copies an expression for each use of its alias within one SELECT, so these have a SELECT of their own.
-op_clauses AS (
-    SELECT *,
-        coalesce(fault_clause, concat(op, ' made ', holds, ', from finite inputs' || up_to)) AS op_clause,
-        -- The user knows the function and not its ops, unless the op is named after it.
-        CASE WHEN NOT contains(lower(coalesce(forward.op_type, op)), noted.public_function)
-            AND variable_node_name IS NULL
+)
+SELECT id, input_name, function_or_op,
+    -- The user knows the function and not its ops, unless the op is named after it.
+    CASE
+        WHEN NOT contains(lower(coalesce(forward_op_type, op)), public_function) AND variable_node_name IS NULL
         THEN concat(
             function_or_op, if(dtype IN ('float16', 'bfloat16'), ' in ' || dtype, NULL), ' fails: ',
-            regexp_replace(op_clause, '^The ', 'the ')
-        ) END AS op_in_function_clause
+            regexp_replace(clause, '^The ', 'the ')
+        )
+        ELSE clause
+    END AS op_clause
+FROM (
+    SELECT *, coalesce(fault_clause, concat(op, ' made ', holds, ', from finite inputs' || up_to)) AS clause
     FROM clauses
+);
+
+-- Internal: words the cause, the evidence and the cure of each origin.
+--   root_causes_table: rows of _why_root_causes
+--   op_clauses_table: rows of _why_op_clauses
+-- Returns one row per origin:
+--   id: the origin
+--   input_name, cause, evidence, cure: as in why
+CREATE OR REPLACE MACRO _why_causes(root_causes_table, op_clauses_table) AS TABLE
+WITH
+phrases AS (
+    SELECT *,
+        fault IN ('zero_divisor', 'zero_base') OR fault = 'out_of_domain' AND domain = 'positive' AND NOT has_nan
+            AS is_about_zeros,
+        growth_start_step + earlier_steps AS first_step,
+        _why_cure_for(root_fault, coalesce(forward.kind, kind), coalesce(forward.domain, domain), dtype) AS usual_cure,
+        format(
+            'the weights of {} grew from {} to {}', coalesce('layer ' || weight.layer, weight.variable),
+            _why_format_number(weight.first, digits := 3), _why_format_number(weight.last, digits := 3)
+        ) AS weight_growth,
+        _why_join([weight_growth, format(
+            'the loss rose from {} to {}',
+            _why_format_number(loss.first, digits := 3), _why_format_number(loss.last, digits := 3)
+        )], separator := ' and ') AS growth,
+        concat('the ', noted.offending.role, ' ' || _why_format_number(noted.offending.value, digits := 9)) AS offender
+    FROM query_table(root_causes_table)
+    JOIN query_table(op_clauses_table) USING (id)
+),
+clauses AS (
+    SELECT *,
+        -- What led to the op's fault.
+        CASE root_fault
+            WHEN 'divergence' THEN concat('Training diverged from step ', first_step, ' on: ', growth)
+            WHEN 'rising_learning_rate' THEN concat(
+                'Training diverged from step ', first_step, ' on, as the learning rate rose from ',
+                _why_format_number(rate.lowest), ' to ', _why_format_number(rate.last), ': ', growth
+            )
+            WHEN 'large_update' THEN concat(
+                'The update of step ', weight.start_step + earlier_steps, ' was too large',
+                ', at a learning rate of ' || _why_format_number(rate.at_growth), ': ', weight_growth
+            )
+            WHEN 'invalid_learning_rate'
+                THEN concat('The learning rate is ', _why_format_number(rate.last), ', and ' || growth)
+            WHEN 'float16_optimizer_state' THEN concat(
+                'The optimizer keeps its second moment in float16, where it underflows, so it divides its updates by ',
+                'nearly 0', ', and ' || growth
+            )
+            WHEN 'unconstrained_parameter' THEN format(
+                'Training moved the variable `{}` to {}',
+                noted.only_variable.name, _why_format_range(noted.only_variable.min, noted.only_variable.max)
+            )
+            WHEN 'huge_initial_value' THEN format(
+                'The variable `{}` held values from {} before training used it',
+                state_variable, _why_format_range(noted.largest_variable.min, noted.largest_variable.max)
+            )
+        END AS history_clause,
+        -- The faults that are worded in terms of the public function.
+        CASE
+            WHEN root_fault = 'initial_value'
+                THEN format('The variable `{}` held {} before training used it', variable_node_name, holds)
+            WHEN root_fault = 'loaded_value' THEN format(
+                'A value that holds {} was loaded or assigned into the variable `{}`',
+                holds, coalesce(state_variable, variable_node_name)
+            )
+            WHEN fault = 'negative_variance' THEN format(
+                '{} takes the root of the variable `{}`, which holds variances down to {}',
+                function_or_op, noted.only_variable.name, _why_format_number(noted.only_variable.min)
+            )
+            WHEN fault = 'constant' AND NOT by_design AND noted.public_function IS NOT NULL
+                THEN format('{} is given a constant that is {}', function_or_op, holds)
+            WHEN fault = 'ignored_labels' THEN format(
+                '{} averages over no labels, since every label of the batch is the ignore index {}',
+                function_or_op, noted.ignored_label
+            )
+            WHEN fault = 'zero_class_weights'
+                THEN function_or_op || ' divides by the class weights of the batch''s labels, which are all 0'
+            WHEN fault = 'masked_label' THEN concat(
+                function_or_op, ' picks a score that is masked with -Inf', ', for the label ' || noted.masked_label
+            )
+            WHEN fault = 'masked_sum' THEN function_or_op || ' adds up positions that are masked with -Inf'
+            WHEN fault = 'boolean_mask'
+                THEN function_or_op || ' got a boolean mask that hides every position of a row'
+            WHEN noted.raised IS NOT NULL THEN concat(
+                CASE
+                    WHEN fault = 'failed_check' THEN concat(
+                        if(history_clause IS NULL, 'A', 'a'), ' check', ' in `' || noted.public_function || '`',
+                        ' fails', if(noted.offending.value IS NULL, NULL, ' on ' || offender), ' and'
+                    )
+                    WHEN fault = 'not_positive_definite'
+                        THEN function_or_op || ' got a matrix that is not positive definite, and'
+                    WHEN fault = 'singular_matrix' THEN function_or_op || ' got a singular matrix, and'
+                    WHEN fault = 'raised' THEN function_or_op
+                    ELSE format(
+                        '{} got {}, which is outside 0 to {}, and',
+                        function_or_op, offender, coalesce(noted.offending.size - 1, 1)
+                    )
+                END,
+                ' raised ', if(fault = 'raised', rtrim(noted.raised, '.'), split_part(noted.raised, ':', 1))
+            )
+        END AS function_clause
+    FROM phrases
 )
-SELECT * EXCLUDE (
-        op, function_or_op, up_to, is_about_zeros, first_step, weight_growth, growth, offender, history_clause,
-        function_clause, fault_clause, usual_cure, op_clause, op_in_function_clause
-    ),
-    concat(history_clause || '. Then: ', coalesce(function_clause, op_in_function_clause, op_clause)) AS cause,
-    nullif(concat_ws(
-        ' ',
+SELECT id, input_name,
+    concat(history_clause || '. Then: ', coalesce(function_clause, op_clause)) AS cause,
+    _why_join([
         CASE
             WHEN fault IN ('ignored_labels', 'negative_variance', 'raised', 'target_too_long')
                 OR root_fault = 'unconstrained_parameter' THEN NULL
             WHEN is_input THEN format('It is first used at {}.', noted.first_use)
             WHEN is_about_zeros AND noted.zero_sources IS NOT NULL AND history_clause IS NULL THEN format(
                 'The zeros in its {} go back to {}.', noted.operand,
-                array_to_string([
+                _why_join([
                     format('{} (0 in {:,} of {:,} elements)', _why_source_name(item), item.zeros, item.count)
                     FOR item IN noted.zero_sources
-                ], ' and ')
+                ], separator := ' and ')
             )
             ELSE format(
                 '{} is computed from {}.',
@@ -254,10 +270,10 @@ SELECT * EXCLUDE (
                         'the variable `{}` alone ({})',
                         noted.only_variable.name, _why_format_range(noted.only_variable.min, noted.only_variable.max)
                     ),
-                    array_to_string([
+                    _why_join([
                         format('{} ({})', _why_source_name(item), _why_format_range(item.min, item.max))
                         FOR item IN noted.sources
-                    ], ' and ')
+                    ], separator := ' and ')
                 )
             )
         END,
@@ -269,10 +285,10 @@ SELECT * EXCLUDE (
             ),
             noted.largest_input.name, _why_format_range(noted.largest_input.min, noted.largest_input.max)
         ) END,
-        CASE WHEN is_overflow AND history_clause IS NULL THEN 'Values grow from layer to layer: ' || array_to_string([
+        CASE WHEN is_overflow AND history_clause IS NULL THEN 'Values grow from layer to layer: ' || _why_join([
             concat(_why_format_number(greatest(-item.min, item.max)), coalesce(' in `' || item.layer || '`', ''))
             FOR item IN noted.growth_path
-        ], ', ') || '.' END,
+        ], separator := ', ') || '.' END,
         CASE WHEN root_fault = 'hidden_from_loss'
             THEN noted.hidden_by || ' keeps the bad value out of the loss, but not out of the gradient.'
         END,
@@ -284,6 +300,6 @@ SELECT * EXCLUDE (
             'The update was skipped, but that does not undo what the step wrote to `{}`, which has to be restored.',
             incident_variable
         ) END
-    ), '') AS evidence,
+    ]) AS evidence,
     _why_cure_with_evidence(usual_cure, root_fault, is_overflow, noted, keeps_bad_gradient) AS cure
-FROM op_clauses;
+FROM clauses;

@@ -39,7 +39,7 @@ why_ops AS MATERIALIZED (FROM _why_ops('why_nodes', 'why_series', 'why_data_edge
 why_accesses AS MATERIALIZED (FROM _core_variable_accesses('why_nodes', 'why_data_edges')),
 why_dependencies AS MATERIALIZED (FROM _core_dependency_edges('why_data_edges', 'why_accesses')),
 why_watches AS MATERIALIZED (FROM _why_watches('why_runs')),
-why_visible AS (FROM _why_visible_tensors('why_runs', 'why_series', 'why_watches')),
+why_visible AS MATERIALIZED (FROM _why_visible_tensors('why_runs', 'why_series', 'why_watches')),
 why_relevant_ops AS MATERIALIZED (FROM _why_relevant_ops('why_runs', 'why_series', 'why_ops')),
 why_dumped_inputs AS MATERIALIZED (
     FROM _core_nearest_dumped_inputs('why_relevant_ops', 'why_visible', 'why_dependencies', false)
@@ -51,6 +51,10 @@ why_dumped_inputs AS MATERIALIZED (
 why_intentional AS MATERIALIZED (
     FROM _why_intentional_infs('why_runs', 'why_series', 'why_accesses', 'why_dumped_inputs')
 ),
+-- Empty unless: FROM why_series JOIN why_accesses USING (node) WHERE is_ever_bad
+-- Columns: dump VARCHAR, run INTEGER, run_id INTEGER, node UBIGINT, node_name VARCHAR, slot INTEGER,
+--   occurrence INTEGER, timestamp BIGINT, variable_node_name VARCHAR, last_clean_run INTEGER, all_clean_run INTEGER,
+--   first_bad_run INTEGER
 why_bad_reads AS MATERIALIZED (FROM _why_bad_reads('why_runs', 'why_series', 'why_accesses')),
 why_sinks AS MATERIALIZED (
     FROM _why_sinks('why_runs', 'why_series', 'why_ops', 'why_accesses', 'why_dependencies', 'why_dumped_inputs')
@@ -81,38 +85,54 @@ why_upstream AS MATERIALIZED (FROM _why_upstream_bad_tensors('why_numbered_start
 
 -- 4. The origins.
 why_all_origins AS (FROM _why_origins('why_upstream', 'why_tensors', 'why_trace_edges', 'why_unexplained')),
-why_listed AS MATERIALIZED (FROM _why_listed_origins('why_all_origins', 'why_accesses')),
+why_listed AS (FROM _why_listed_origins('why_all_origins', 'why_accesses')),
 why_origins AS MATERIALIZED (FROM _why_origins_and_errors('why_listed', 'why_runs', 'why_ops')),
 why_paths AS MATERIALIZED (
-    FROM _why_paths_to_harm('why_listed', 'why_numbered_starts', 'why_trace_edges', 'why_upstream', 'why_tensors')
+    FROM _why_paths_to_harm('why_origins', 'why_numbered_starts', 'why_trace_edges', 'why_upstream', 'why_tensors')
 ),
 
 -- 5. The faults.
-why_origin_inputs AS (
+why_origin_inputs AS MATERIALIZED (
     FROM _why_origin_inputs('why_origins', 'why_tensors', 'why_inputs', 'why_dumped_inputs', 'why_ops', 'why_problems')
 ),
+-- Empty unless: FROM why_origins JOIN why_bad_reads USING (dump, run, node)
+-- Columns: id BIGINT, variable_node_name VARCHAR, last_clean_run INTEGER,
+--   writer STRUCT(graph_id BIGINT, device VARCHAR, node_name VARCHAR, op_type VARCHAR, layer VARCHAR, phase VARCHAR),
+--   writer_run INTEGER
 why_corruptions AS (FROM _why_variable_corruptions('why_origins', 'why_runs', 'why_bad_reads', 'why_accesses')),
 why_faults AS MATERIALIZED (FROM _why_faults('why_origins', 'why_origin_inputs', 'why_corruptions')),
 why_names AS MATERIALIZED (FROM _why_variable_names('why_runs', 'why_nodes', 'why_accesses')),
-why_sizes AS (
-    FROM _why_sizes_before_failure('why_faults', 'why_runs', 'why_series', 'why_accesses', 'why_tensors', 'why_names')
+why_sizes AS MATERIALIZED (
+    FROM _why_sizes_before_failure('why_origins', 'why_runs', 'why_series', 'why_accesses', 'why_tensors', 'why_names')
 ),
-why_growth AS MATERIALIZED (FROM _why_growth_before_failure('why_sizes')),
+-- Empty unless: FROM why_sizes WHERE size >= (_core_growth_factors()).grown
+-- Columns: id BIGINT, growth_start_step INTEGER,
+--   weight STRUCT(variable VARCHAR, layer VARCHAR, first DOUBLE, last DOUBLE, start_step INTEGER, jump_factor DOUBLE),
+--   loss STRUCT(first DOUBLE, last DOUBLE), jump_step INTEGER, has_diverged BOOLEAN
+why_growth AS MATERIALIZED (FROM _why_growth_before_failure('why_sizes', 'why_faults')),
 -- Empty unless: FROM why_runs WHERE incident IS NOT NULL
 -- Columns: id BIGINT, incident_variable VARCHAR, was_updated BOOLEAN, keeps_bad_gradient BOOLEAN,
 --   follows_spoil BOOLEAN, rate STRUCT(lowest DOUBLE, last DOUBLE, at_growth DOUBLE), has_float16_state BOOLEAN,
 --   initial_size DOUBLE, is_moved BOOLEAN
 why_training AS (FROM _why_training_facts('why_faults', 'why_runs', 'why_growth')),
-why_root_causes AS (FROM _why_root_causes('why_faults', 'why_growth', 'why_training')),
+why_root_causes AS MATERIALIZED (FROM _why_root_causes('why_faults', 'why_growth', 'why_training')),
 
 -- 6. The answer.
-why_causes AS (FROM _why_causes('why_root_causes')),
-why_caveats AS (FROM _why_caveats('why_causes', 'why_paths', 'why_tensors', 'why_problems')),
-why_blamed AS MATERIALIZED (FROM _why_blamed_ops('why_caveats')),
+why_op_clauses AS MATERIALIZED (FROM _why_op_clauses('why_faults')),
+why_causes AS MATERIALIZED (FROM _why_causes('why_root_causes', 'why_op_clauses')),
+why_caveats AS MATERIALIZED (FROM _why_caveats('why_root_causes', 'why_paths', 'why_tensors', 'why_problems')),
+why_blamed AS MATERIALIZED (FROM _why_blamed_ops('why_root_causes', 'why_paths')),
+-- Empty unless: FROM stored_stacks
+-- Columns: dump VARCHAR, graph_id BIGINT, node_name VARCHAR,
+--   source_file VARCHAR, source_line INTEGER, source_text VARCHAR, source_function VARCHAR,
+--   library_file VARCHAR, library_line INTEGER, library_text VARCHAR, library_function VARCHAR
+why_sources AS (FROM _why_source_lines('why_blamed')),
 -- Empty unless: FROM stored_vitals
 -- Columns: id BIGINT, spoiled_weight VARCHAR
 why_spoiled AS (FROM _why_spoiled_weights('why_blamed', 'why_runs')),
-why_rows AS (FROM _why_rows('why_blamed', 'why_runs', 'why_names', 'why_spoiled'))
+why_rows AS (
+    FROM _why_rows('why_blamed', 'why_runs', 'why_names', 'why_spoiled', 'why_sources', 'why_causes', 'why_caveats')
+)
 FROM query_table(wanted_stage);
 
 -- Where a NaN or an infinity came from: the rows of dumpdb why, one per origin, the verdict first.
