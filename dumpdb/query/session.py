@@ -13,12 +13,6 @@ from dumpdb.query.rows import Answer, Row, rows_of
 from dumpdb.store import memory
 from dumpdb.store.file import Store, first_line
 
-_ROWS_WORTH_OPTIMIZING = 10_000
-_ROW_COUNT = """
-    SELECT (SELECT count(*) FROM stored_tensors) + (SELECT count(*) FROM stored_nodes)
-        + (SELECT count(*) FROM stored_vitals) * (SELECT coalesce(max(position), 0) FROM stored_gauges)
-"""
-
 
 @dataclass(frozen=True)
 class Scope:
@@ -63,16 +57,6 @@ class Session:
     def value(self, query: str, **parameters: Any) -> Any:
         """Runs a query and returns the first value of its first row, or None if there are no rows."""
         return next(iter(self.column(query, **parameters)), None)
-
-    def optimize_only_if_large(self) -> bool:
-        """Turns off DuckDB's optimizer for the rest of the session if the database is small, and returns whether it is.
-
-        On few rows, optimizing takes longer than running any plan.
-        """
-        is_small = bool(self.value(_ROW_COUNT) < _ROWS_WORTH_OPTIMIZING)
-        if is_small:
-            self.connection.execute("PRAGMA disable_optimizer")
-        return is_small
 
     def check(self, scope: Scope) -> None:
         """Raises NotFoundError if the dump or run does not exist, so that a typo cannot pass for an empty answer."""

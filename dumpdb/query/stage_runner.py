@@ -20,6 +20,13 @@ from dumpdb.query.stages import Stage, names_in, renamed
 from dumpdb.store import library
 from dumpdb.store.query_optimizer import as_written
 
+_ROWS_WORTH_OPTIMIZING = 10_000
+_ROWS_WORTH_SHARING = 100_000  # DuckDB gives each thread about this many rows of a table at a time.
+_SIZE_AND_THREADS = """
+    SELECT current_setting('threads') AS threads,
+        (SELECT count(*) FROM stored_tensors) + (SELECT count(*) FROM stored_nodes)
+        + (SELECT count(*) FROM stored_vitals) * (SELECT coalesce(max(position), 0) FROM stored_gauges) AS size
+"""
 _numbers = itertools.count()  # For unique names, since all connections of a process share what is attached.
 
 
@@ -161,25 +168,20 @@ class StageRunner:
 
 @contextmanager
 def running_stages(session: Session) -> Iterator[StageRunner]:
-    """Yields a runner whose tables last as long as the block. All queries of the block run with their joins as written.
-
-    A small database is queried without the optimizer, for the rest of the session.
-    """
+    """Yields a runner whose tables last as long as the block. The block's queries run with their joins as written."""
     connection = session.connection
-    is_small = session.optimize_only_if_large()
+    ((threads, size),) = connection.execute(_SIZE_AND_THREADS).fetchall()
     scratch = f"dumpdb_stages_{next(_numbers)}"
     runner = StageRunner(session, scratch)
     with ExitStack() as stack:
         connection.execute(f"ATTACH ':memory:' AS {scratch} (READ_WRITE)")
         stack.callback(connection.execute, f"DETACH {scratch}")
-        stack.enter_context(as_written(connection))
-        threads = session.value("SELECT current_setting('threads')")
+        stack.enter_context(as_written(connection, has_few_rows=size < _ROWS_WORTH_OPTIMIZING))
         # A library that is laid over the stored one is hidden from other connections.
-        if is_small and threads > 1 and library.is_installed(connection):
+        if size < _ROWS_WORTH_SHARING and threads > 1 and library.is_installed(connection):
             connection.execute("SET threads = 1")  # To share out so few rows costs more than it saves.
             stack.callback(connection.execute, f"SET threads = {threads}")
             helper = Session(stack.enter_context(connection.cursor()))
-            helper.connection.execute("PRAGMA disable_optimizer")
             with suppress(duckdb.InvalidInputException):  # As in store/file.py.
                 helper.connection.execute("SET enable_progress_bar = false")
             stack.enter_context(runner.helped_by(helper))

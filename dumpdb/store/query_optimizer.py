@@ -17,16 +17,20 @@ _COSTLY_PASSES = (
     "self_join_aggregate",
     "cte_filter_pusher",
 )
+_PASSES_FOR_FEW_ROWS = ("cte_inlining", "unused_columns", "filter_pushdown")
 
 
 @contextmanager
-def as_written(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
+def as_written(connection: duckdb.DuckDBPyConnection, has_few_rows: bool = False) -> Iterator[None]:
     """Runs the queries of the block with their joins as written. Each join must have its smaller side on the right.
 
     DuckDB takes longer to rearrange a long query than to run it, and knows nothing of the sizes of CTEs and streams.
+    With `has_few_rows`, only the passes that leave it less to set up are kept.
     """
     passes = connection.execute("FROM duckdb_optimizers()").fetchall()  # They differ between versions of DuckDB.
-    unwanted = [name for (name,) in passes if name in _COSTLY_PASSES]
+    unwanted = [
+        name for (name,) in passes if (name not in _PASSES_FOR_FEW_ROWS if has_few_rows else name in _COSTLY_PASSES)
+    ]
     connection.execute(f"SET disabled_optimizers = '{','.join(unwanted)}'")
     try:
         yield
