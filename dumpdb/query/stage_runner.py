@@ -20,8 +20,8 @@ from dumpdb.query.stages import Stage, names_in, renamed
 from dumpdb.store import library
 from dumpdb.store.query_optimizer import as_written
 
-_ROWS_WORTH_OPTIMIZING = 10_000
-_ROWS_WORTH_SHARING = 100_000  # DuckDB gives each thread about this many rows of a table at a time.
+_FEW_ROWS = 50_000  # Below this, planning a stage takes longer than running it.
+_MOST_HELPERS = 3  # No more stages than this are ready beside the first.
 _SIZE_AND_THREADS = """
     SELECT current_setting('threads') AS threads,
         (SELECT count(*) FROM stored_tensors) + (SELECT count(*) FROM stored_nodes)
@@ -56,8 +56,9 @@ class Task:
 class StageRunner:
     """Holds the stages of one call of the API, and runs each when it is first needed. `running_stages` makes one."""
 
-    def __init__(self, session: Session, scratch: str) -> None:
+    def __init__(self, session: Session, scratch: str, has_few_rows: bool) -> None:
         self.session = session
+        self.has_few_rows = has_few_rows
         self._scratch = scratch
         self._stages: dict[str, Stage] = {}
         self._tasks: dict[str, Task] = {}
@@ -118,7 +119,7 @@ class StageRunner:
 
     @contextmanager
     def helped_by(self, helper: Session) -> Iterator[None]:
-        """Runs tasks on a second thread too during the block, with a connection of its own."""
+        """Runs tasks on one more thread during the block, with a connection of its own."""
 
         def work() -> None:
             with self._changed:
@@ -172,19 +173,20 @@ def running_stages(session: Session) -> Iterator[StageRunner]:
     connection = session.connection
     ((threads, size),) = connection.execute(_SIZE_AND_THREADS).fetchall()
     scratch = f"dumpdb_stages_{next(_numbers)}"
-    runner = StageRunner(session, scratch)
+    runner = StageRunner(session, scratch, has_few_rows=size < _FEW_ROWS)
     with ExitStack() as stack:
         connection.execute(f"ATTACH ':memory:' AS {scratch} (READ_WRITE)")
         stack.callback(connection.execute, f"DETACH {scratch}")
-        stack.enter_context(as_written(connection, has_few_rows=size < _ROWS_WORTH_OPTIMIZING))
-        # A library that is laid over the stored one is hidden from other connections.
-        if size < _ROWS_WORTH_SHARING and threads > 1 and library.is_installed(connection):
-            connection.execute("SET threads = 1")  # To share out so few rows costs more than it saves.
+        stack.enter_context(as_written(connection, runner.has_few_rows))
+        if runner.has_few_rows and threads > 1:
+            connection.execute("SET threads = 1")  # To share out a stage's rows would cost more than it saves.
             stack.callback(connection.execute, f"SET threads = {threads}")
-            helper = Session(stack.enter_context(connection.cursor()))
-            with suppress(duckdb.InvalidInputException):  # As in store/file.py.
-                helper.connection.execute("SET enable_progress_bar = false")
-            stack.enter_context(runner.helped_by(helper))
+        if library.is_installed(connection):  # A library that is laid over it is hidden from other connections.
+            for _ in range(min(threads - 1, _MOST_HELPERS)):
+                helper = stack.enter_context(connection.cursor())
+                with suppress(duckdb.InvalidInputException):  # As for every connection; see store/file.py.
+                    helper.execute("SET enable_progress_bar = false")
+                stack.enter_context(runner.helped_by(Session(helper)))
         yield runner
 
 

@@ -89,7 +89,7 @@ def why(
             is_wanted = cites_health and _has_enough_steps_for_health(session, dump)
             return Checkup(runner, dump, {}, counts_units=False) if is_wanted else None
 
-        if len(dumps) == 1 and question.is_general and not _begins_with_nan(bad_tensors):
+        if runner.has_few_rows and len(dumps) == 1 and question.is_general and not _begins_with_nan(bad_tensors):
             checkup(dumps[0])  # Likely to be cited, so it fills the time in which a thread would be idle.
         evidence = _gather_evidence(runner, question, bad_tensors, incidents)
 
@@ -255,12 +255,13 @@ def _has_enough_steps_for_health(session: Session, dump: str | None) -> bool:
 
     For a shorter dump `health` is skipped: planning its query takes longer than answering `why` for a small dump.
     """
-    last_steps = """
-        SELECT max(step) FROM stored_runs JOIN _core_run_steps USING (run_id)
-        WHERE dump = $dump AND run_id IN (SELECT run_id FROM stored_tensors WHERE max IS NOT NULL)
-        UNION ALL SELECT last_watched_step FROM _core_recordings() WHERE dump = $dump
+    late_vitals = "FROM _core_recordings() WHERE dump = $dump AND last_watched_step >= 2"
+    late_magnitudes = """
+        SELECT 1 FROM stored_tensors
+        SEMI JOIN (FROM stored_runs JOIN _core_run_steps USING (run_id) WHERE dump = $dump AND step >= 2) USING (run_id)
+        WHERE max IS NOT NULL LIMIT 1
     """
-    return any(step is not None and step >= 2 for step in session.column(last_steps, dump=dump))
+    return any(session.rows(query, dump=dump) for query in (late_vitals, late_magnitudes))
 
 
 def _merge(explanations: list[Explanation]) -> Explanation:
