@@ -2,12 +2,14 @@
 
 import re
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
 import pytest
 
 from dumpdb.store import versions
+from tests.sql.stage_checks import assert_health_agrees, assert_why_agrees
 from tests.support import ingest, unpacked
 
 FOLDER = Path(__file__).parent
@@ -38,6 +40,34 @@ def test_case(case, empty_database, tmp_path):
     assert "\n----" in case, "The case expects nothing."
     if "wanted_stage" in case and duckdb.__version__.startswith("1."):
         pytest.skip("DuckDB 1.5 corrupts its memory if the stages of why are cut off in the middle of the trace.")
+    with after_case(case, empty_database, tmp_path, check):
+        pass
+
+
+def cases_of(*stems):
+    """The cases of some files. All but one in twelve are slow, since each runs an analysis three times."""
+    found = [case for case in cases() if case.id.partition("-")[0] in stems]
+    return [
+        pytest.param(*case.values, id=case.id, marks=[pytest.mark.slow] if number % 12 else [])
+        for number, case in enumerate(found)
+    ]
+
+
+@pytest.mark.parametrize("case", cases_of("why", "why_inferred_edges", "why_stages"))
+def test_why_gives_the_same_rows_stage_by_stage(case, empty_database, tmp_path):
+    with after_case(case, empty_database, tmp_path, set_up) as connection:
+        assert_why_agrees(connection)
+
+
+@pytest.mark.parametrize("case", cases_of("health_rules", "health_advice"))
+def test_health_gives_the_same_rows_stage_by_stage(case, empty_database, tmp_path):
+    with after_case(case, empty_database, tmp_path, set_up) as connection:
+        assert_health_agrees(connection)
+
+
+@contextmanager
+def after_case(case, empty_database, tmp_path, run_block):
+    """Sets up a case, and passes each of its other blocks to `run_block`. Yields the connection."""
     path = shutil.copy(empty_database, tmp_path / "case.duckdb")
     blocks = re.split(r"\n\n+", case.strip())
     directives = DIRECTIVE.findall(blocks.pop(0)) if DIRECTIVE.match(blocks[0]) else []
@@ -49,7 +79,8 @@ def test_case(case, empty_database, tmp_path):
         if directives and not roots:
             sketch(connection, directives)
         for block in blocks:
-            check(connection, block)
+            run_block(connection, block)
+        yield connection
 
 
 def sketch(connection, directives):
@@ -96,6 +127,11 @@ def sketch_vitals(connection, part_id, dump, text):
         SELECT {part_id} AS part_id, 0 AS sheet_id, step, step AS timestamp, [{", ".join(readings)}] AS readings
         FROM range({steps}) steps(step)
     """)
+
+
+def set_up(connection, block):
+    if "\n----" not in block:
+        connection.execute(block)
 
 
 def check(connection, block):
