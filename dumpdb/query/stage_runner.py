@@ -89,20 +89,19 @@ class StageRunner:
         task.parameters = parameters
         return task
 
-    def start(self, task: Task) -> Task:
-        """Lets a task and its inputs run whenever a thread has nothing more urgent to do, and returns the task."""
+    def start(self, task: Task, is_urgent: bool = True) -> Task:
+        """Lets a task and its inputs run, before those that were started earlier or else after them. Returns it."""
         with self._changed:
-            self._goals.append(task)
+            self._goals.insert(0 if is_urgent else len(self._goals), task)
             self._changed.notify_all()
         return task
 
     def finish(self, task: Task) -> Answer[Row]:
         """Runs what is left of a task and its inputs. Returns its rows, or raises the first error among them."""
+        self.start(task)
         with self._changed:
-            self._goals.insert(0, task)
-            self._changed.notify_all()
             while task.outcome is None:
-                self._work_or_wait(self.session, [task])
+                self._work_or_wait(self.session)
         if isinstance(task.outcome, BaseException):
             raise task.outcome
         return task.outcome
@@ -124,7 +123,7 @@ class StageRunner:
         def work() -> None:
             with self._changed:
                 while not self._is_closed:
-                    self._work_or_wait(helper, self._goals)
+                    self._work_or_wait(helper)
 
         thread = threading.Thread(target=work, name="dumpdb-stages", daemon=True)
         thread.start()
@@ -147,10 +146,11 @@ class StageRunner:
             return self.stage(source.name)
         return self.query(f"SELECT 1 FROM ({query}) LIMIT 1")
 
-    def _work_or_wait(self, session: Session, goals: list[Task]) -> None:
+    def _work_or_wait(self, session: Session) -> None:
         """Runs the most urgent task that is ready, or else waits for a change. The caller holds the lock."""
+        self._goals = [goal for goal in self._goals if not goal.is_taken]
         seen: set[Task] = set()
-        task = next((ready for goal in goals for ready in _ready_tasks(goal, seen)), None)
+        task = next((ready for goal in self._goals for ready in _ready_tasks(goal, seen)), None)
         if task is None:
             self._changed.wait()
             return
@@ -234,4 +234,5 @@ def _sql_of(task: Task, ctes: dict[str, str]) -> str:
     for source in task.inputs:
         if not source.table:
             ctes[source.stage.name] = _sql_of(source, ctes)
-    return renamed(task.stage.query, {source.stage.name: source.table for source in task.inputs if source.table})
+    query = task.stage.shortened() if task.stage.shortened else task.stage.query
+    return renamed(query, {source.stage.name: source.table for source in task.inputs if source.table})

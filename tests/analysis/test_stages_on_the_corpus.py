@@ -3,7 +3,7 @@
 import duckdb
 import pytest
 
-from dumpdb.analysis.health.checkup import Checkup
+from dumpdb.analysis.health.rule_stages import findings_task
 from dumpdb.query.session import session_of
 from dumpdb.query.stage_runner import running_stages
 from dumpdb.store import rule_files
@@ -36,7 +36,7 @@ def test_a_family_of_rules_can_be_worded_without_the_others():
     """Python leaves families out of the union of their values, which must not take a column or its type from others."""
     with ingest(unpacked("recordings") / "bad_state") as db, session_of(db._store) as session:
         with checked(), running_stages(session) as runner:
-            Checkup(runner, None, {}, counts_units=False).findings()
+            runner.finish(findings_task(runner, None, {}, counts_units=False))
             tables = {family.name: runner.stage(f"health_rule_{family.name}").table for family in rule_files.families()}
 
             def types_of(*names):

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
-from dumpdb.analysis.health.checkup import Checkup
+from dumpdb.analysis.health.rule_stages import findings_task, warnings_task
 from dumpdb.analysis.why import why
 from dumpdb.query import stage_runner
 from dumpdb.query.session import Scope, Session
@@ -26,9 +26,10 @@ def assert_health_agrees(connection):
     expected = [pytest.approx(dict(row)) for row in session.rows("FROM health()")]
     for skips in (nullcontext, checked):
         with skips(), stage_runner.running_stages(session) as runner:
-            assert list(map(dict, Checkup(runner, None, {}, counts_units=False).findings())) == expected
+            findings = runner.finish(findings_task(runner, None, {}, counts_units=False))
+        assert list(map(dict, findings)) == expected
     with stage_runner.running_stages(session) as runner:
-        warnings = Checkup(runner, None, {}, counts_units=False).warnings()
+        warnings = runner.finish(warnings_task(runner, None))
     assert list(map(dict, warnings)) == [row for row in expected if row.expected["severity"] == "warning"]
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from dumpdb.analysis.health.checkup import Checkup
 from dumpdb.analysis.health.findings import Findings
+from dumpdb.analysis.health.rule_stages import findings_task
 from dumpdb.analysis.health.user_rules import findings_of_file
 from dumpdb.errors import InputError
 from dumpdb.query.session import Scope, Session
@@ -30,7 +30,7 @@ def health(
     user_findings = [row for path in rule_files for row in findings_of_file(session, path, dump)]
     overrides = {name: _parse_threshold(name, value) for name, value in (thresholds or {}).items()}
     with running_stages(session) as runner:
-        rows = [*Checkup(runner, dump, overrides, counts_units=True).findings(), *user_findings]
+        rows = [*runner.finish(findings_task(runner, dump, overrides, counts_units=True)), *user_findings]
     rows.sort(key=lambda row: (row.severity == "note", row.step is None, row.step or 0))
     return Findings(rows, Scope(dump))
 

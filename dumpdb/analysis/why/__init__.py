@@ -8,19 +8,19 @@ tests/analysis/test_why_in_stock_duckdb.py checks that the two give the same row
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from dumpdb.analysis.health.checkup import Checkup
+from dumpdb.analysis.health.rule_stages import warnings_task
 from dumpdb.analysis.spike import explain_spike
 from dumpdb.analysis.why import sample_wording, wording
 from dumpdb.analysis.why.explanation import Explanation, PathEntry
 from dumpdb.errors import InputError, NotFoundError
 from dumpdb.query import lookup
-from dumpdb.query.rows import Row
+from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Scope, Session
-from dumpdb.query.stage_runner import StageRunner, running_stages
+from dumpdb.query.stage_runner import StageRunner, Task, running_stages
 from dumpdb.query.stages import Stage, stages_of
 from dumpdb.store.scripts import literal
 
@@ -54,10 +54,14 @@ class _Evidence(NamedTuple):
     bad_tensors: Sequence[Row]  # From `_why_bad_tensors`, in the order of their runs.
     incidents: Sequence[Row]  # From the view `incidents`.
     incidents_without_origin: Sequence[Row]  # From `_why_incidents_without_origin`.
+    input_ranges: Mapping[str | None, Answer[Row]]  # From `_why_input_ranges`, for the verdict of each dump.
 
     def of_dump(self, dump: str | None) -> "_Evidence":
         """Returns the rows that belong to one dump."""
-        return _Evidence(*([row for row in rows if row.dump == dump] for rows in self))
+        origins, bad_tensors, incidents, without_origin = (
+            [row for row in rows if row.dump == dump] for rows in self[:4]
+        )
+        return _Evidence(origins, bad_tensors, incidents, without_origin, self.input_ranges)
 
 
 def why(
@@ -77,34 +81,38 @@ def why(
     question = _Question(tensor, scope, incident)
 
     with running_stages(session) as runner:
-        asked = Stage("why_asked", f"FROM _why_runs_to_explain({question.arguments})", reads_stages=False)
-        runner.define([asked, *stages_of("why/why", "_why_verdicts", None, [asked.name])])
-        runner.start(runner.stage("why_candidates"))
-        dumps = _dump_names(session, scope)
-        incidents = _incidents(session, question)
-        bad_tensors = session.rows("FROM _why_bad_tensors($dump, $run) ORDER BY dump, run, reason", **scope.parameters)
+        return _merge(list(_explain_dumps(runner, question, cites_health)))
 
-        @cache
-        def checkup(dump: str | None) -> Checkup | None:
-            is_wanted = cites_health and _has_enough_steps_for_health(session, dump)
-            return Checkup(runner, dump, {}, counts_units=False) if is_wanted else None
 
-        if runner.has_few_rows and len(dumps) == 1 and question.is_general and not _begins_with_nan(bad_tensors):
-            checkup(dumps[0])  # Likely to be cited, so it fills the time in which a thread would be idle.
-        evidence = _gather_evidence(runner, question, bad_tensors, incidents)
+def _explain_dumps(runner: StageRunner, question: _Question, cites_health: bool) -> Iterator[Explanation]:
+    """Yields the explanation of each dump that a question is about."""
+    session, scope = runner.session, question.scope
+    asked = Stage("why_asked", f"FROM _why_runs_to_explain({question.arguments})", reads_stages=False)
+    runner.define([asked, *stages_of("why/why", "_why_verdicts", None, [asked.name])])
+    runner.start(runner.stage("why_candidates"))
+    dumps = _dump_names(session, scope)
+    incidents = _incidents(session, question)
+    bad_tensors = session.rows("FROM _why_bad_tensors($dump, $run) ORDER BY dump, run, reason", **scope.parameters)
 
-        explanations = []
-        for dump in dumps:
-            of_dump = question._replace(scope=Scope(dump, scope.run))
-            explanation = _explain_dump(session, of_dump, evidence.of_dump(dump))
-            if explanation is None:
-                continue
-            # The warnings of `health` are relevant to a divergence, and to a whole dump that has no verdict.
-            is_about_health = explanation[0].kind == "divergence" if explanation.has_verdict else question.is_general
-            if is_about_health and (begun := checkup(dump)):
-                explanation.warnings = begun.warnings()
-            explanations.append(explanation)
-    return _merge(explanations)
+    @cache
+    def start_health(dump: str | None) -> Task | None:
+        if cites_health and _has_enough_steps_for_health(session, dump):
+            return runner.start(warnings_task(runner, dump), is_urgent=False)
+        return None
+
+    if runner.has_few_rows and len(dumps) == 1 and question.is_general and not _begins_with_nan(bad_tensors):
+        start_health(dumps[0])  # It is likely to be cited, and can run while the trace leaves a thread idle.
+    evidence = _gather_evidence(runner, question, bad_tensors, incidents)
+
+    for dump in dumps:
+        explanation = _explain_dump(session, question._replace(scope=Scope(dump, scope.run)), evidence.of_dump(dump))
+        if explanation is None:
+            continue
+        # The warnings of `health` are relevant to a divergence, and to a whole dump that has no verdict.
+        is_about_health = explanation[0].kind == "divergence" if explanation.has_verdict else question.is_general
+        if is_about_health and (warnings := start_health(dump)):
+            explanation.warnings = list(runner.finish(warnings))
+        yield explanation
 
 
 def _begins_with_nan(bad_tensors: Sequence[Row]) -> bool:
@@ -116,19 +124,31 @@ def _begins_with_nan(bad_tensors: Sequence[Row]) -> bool:
 def _gather_evidence(
     runner: StageRunner, question: _Question, bad_tensors: Sequence[Row], incidents: Sequence[Row]
 ) -> _Evidence:
-    """Traces the origins of all the question's dumps at once. The trace ends as soon as it can have no rows."""
+    """Traces the origins of all the question's dumps at once."""
     origins: Sequence[Row] = []
-    has_replayed_error = any(row.trigger in ("error", "guard") and row.run is not None for row in incidents)
-    has_candidates = (bad_tensors or has_replayed_error) and runner.has_rows("why_candidates")
-    if has_candidates:
-        runner.start(runner.stage("why_cross_run"))
-    # The op that raised an incident's error is an origin even if no bad value does harm.
-    if has_candidates and (runner.has_rows("why_starts") or (incidents and runner.has_rows("why_origins"))):
-        origins = runner.rows("FROM why_rows ORDER BY rank")
+    input_ranges: dict[str | None, Answer[Row]] = {}
+    if _may_have_origins(runner, bad_tensors, incidents):
+        rows = runner.start(runner.query("FROM why_rows ORDER BY rank"))
+        ranges = {
+            verdict.dump: runner.start(runner.query("FROM _why_input_ranges($dump, $run, $node)", **verdict))
+            for verdict in runner.rows("SELECT dump, run, node_name AS node FROM why_blamed WHERE rank = 1")
+        }
+        origins = runner.finish(rows)
+        input_ranges = {dump: runner.finish(task) for dump, task in ranges.items()}
     without_origin: Sequence[Row] = []
     if {row.dump for row in incidents} - {row.dump for row in origins}:
         without_origin = runner.session.rows(f"FROM _why_incidents_without_origin({question.arguments})")
-    return _Evidence(origins, bad_tensors, incidents, without_origin)
+    return _Evidence(origins, bad_tensors, incidents, without_origin, input_ranges)
+
+
+def _may_have_origins(runner: StageRunner, bad_tensors: Sequence[Row], incidents: Sequence[Row]) -> bool:
+    """Runs the first stages of the trace, as far as it takes to tell whether the others can have rows."""
+    has_replayed_error = any(row.trigger in ("error", "guard") and row.run is not None for row in incidents)
+    if not (bad_tensors or has_replayed_error) or not runner.has_rows("why_candidates"):
+        return False
+    runner.start(runner.stage("why_cross_run"))  # It can run beside why_starts.
+    # The op that raised an incident's error is an origin even if no bad value does harm.
+    return runner.has_rows("why_starts") or (bool(incidents) and runner.has_rows("why_origins"))
 
 
 def _incidents(session: Session, question: _Question) -> Sequence[Row]:
@@ -158,6 +178,7 @@ def _explain_dump(session: Session, question: _Question, evidence: _Evidence) ->
     set_aside = sum(row["count"] for row in harmless)
     if evidence.origins:
         explanation = _explain_origins(session, evidence.origins, tensor, scope)
+        explanation.growth = evidence.input_ranges[scope.dump]
     elif evidence.incidents_without_origin:
         rows = evidence.incidents_without_origin
         explanation = Explanation(rows, f"{rows[0].cause}.")
@@ -204,9 +225,6 @@ def _explain_origins(session: Session, origins: Sequence[Row], tensor: str | Non
     verdict = origins[0]
     explanation = Explanation(origins, wording.headline(verdict), _path(verdict))
     explanation.sample_lines = sample_wording.sample_lines(session, verdict)
-    explanation.growth = session.rows(
-        "FROM _why_input_ranges($dump, $run, $node)", dump=verdict.dump, run=verdict.run, node=verdict.node_name
-    )
     explanation.gaps = session.missing_data_gaps(scope)
     if tensor:
         explanation.notes.append(f"Traced from {tensor} in {Scope(scope.dump, explanation.path[-1].run)}.")
