@@ -8,6 +8,11 @@ Connections and results:
     cells.py          Formats values for text tables, CSV and JSON.
     arrow_columns.py  Converts Arrow columns to Python values.
 
+Analyses in stages:
+
+    stages.py         Reads the stages of `why` and `health` from the SQL library.
+    stage_runner.py   Runs those that are needed, side by side.
+
 Searches:
 
     info.py           Lists the dumps and their problems.

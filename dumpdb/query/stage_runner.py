@@ -27,6 +27,7 @@ _SIZE_AND_THREADS = """
         (SELECT count(*) FROM stored_tensors) + (SELECT count(*) FROM stored_nodes)
         + (SELECT count(*) FROM stored_vitals) * (SELECT coalesce(max(position), 0) FROM stored_gauges) AS size
 """
+_INTERRUPTIONS = (KeyboardInterrupt, SystemExit, RuntimeError, duckdb.InterruptException)  # Ctrl-C's forms in a query.
 _numbers = itertools.count()  # For unique names, since all connections of a process share what is attached.
 
 
@@ -159,12 +160,13 @@ class StageRunner:
         outcome: Answer[Row] | BaseException
         try:
             outcome = _run(session, task)
-        except Exception as error:  # Raised by `finish`, and so only if the task turns out to be needed.
+        except BaseException as error:  # `finish` raises it, and so only if the task turns out to be needed.
             outcome = error
-        finally:
-            self._changed.acquire()
+        self._changed.acquire()
         task.outcome = outcome
         self._changed.notify_all()
+        if session is self.session and isinstance(outcome, _INTERRUPTIONS):
+            raise outcome
 
 
 @contextmanager

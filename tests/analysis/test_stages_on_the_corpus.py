@@ -34,25 +34,25 @@ def test_the_rows_are_those_of_the_macros(root, tmp_path):
 
 def test_a_family_of_rules_can_be_worded_without_the_others():
     """Python leaves families out of the union of their values, which must not take a column or its type from others."""
-    with ingest(unpacked("recordings") / "bad_state") as db, session_of(db._store) as session:
-        with checked(), running_stages(session) as runner:
-            runner.finish(findings_task(runner, None, {}, counts_units=False))
-            tables = {family.name: runner.stage(f"health_rule_{family.name}").table for family in rule_files.families()}
+    db = ingest(unpacked("recordings") / "bad_state")
+    with db, session_of(db._store) as session, checked(), running_stages(session) as runner:
+        runner.finish(findings_task(runner, None, {}, counts_units=False))
+        tables = {family.name: runner.stage(f"health_rule_{family.name}").table for family in rule_files.families()}
 
-            def types_of(*names):
-                union = session.connection.sql(rule_files.union_of({name: tables[name] for name in names}))
-                return dict(zip(union.columns, union.types, strict=True))
+        def types_of(*names):
+            union = session.connection.sql(rule_files.union_of({name: tables[name] for name in names}))
+            return dict(zip(union.columns, union.types, strict=True))
 
-            together = types_of(*tables)
-            for family in rule_files.families():
-                alone = types_of(family.name)
-                assert alone == {column: together[column] for column in alone}, family.name
-                session.rows(f"""
-                    SELECT {family.describe} FROM (
-                        SELECT v AS first_row, v AS worst_row, 1 AS step_count, 1 AS subject_count, '' AS in_batch
-                        FROM (
-                            SELECT *, true AS is_warning, true AS reaches_threshold, value AS badness
-                            FROM ({rule_files.union_of({family.name: tables[family.name]})})
-                        ) v
-                    )
-                """)
+        together = types_of(*tables)
+        for family in rule_files.families():
+            alone = types_of(family.name)
+            assert alone == {column: together[column] for column in alone}, family.name
+            session.rows(f"""
+                SELECT {family.describe} FROM (
+                    SELECT v AS first_row, v AS worst_row, 1 AS step_count, 1 AS subject_count, '' AS in_batch
+                    FROM (
+                        SELECT *, true AS is_warning, true AS reaches_threshold, value AS badness
+                        FROM ({rule_files.union_of({family.name: tables[family.name]})})
+                    ) v
+                )
+            """)

@@ -141,20 +141,13 @@ ORDER BY id, writer_run = first_bad_run, writer_run DESC, writer.node_name;
 -- Internal: reads what the recorder noted of an origin into a struct. docs/recording-format.md describes the fields.
 --   op_attributes: the op's attributes
 CREATE OR REPLACE MACRO _why_noted_facts(op_attributes) AS json_transform(op_attributes, '{
-    "public_function": "VARCHAR", "raised": "VARCHAR", "assigned_to": "VARCHAR", "operand": "VARCHAR",
+    "public_function": "VARCHAR", "raised": "VARCHAR", "assigned_to": "VARCHAR",
     "reduces_mask": "VARCHAR", "masked_label": "BIGINT", "ignored_label": "BIGINT", "zero_class_weights": "BOOLEAN",
     "boolean_mask": "BOOLEAN", "offending": {"role": "VARCHAR", "value": "DOUBLE", "size": "BIGINT"},
     "only_variable": {"name": "VARCHAR", "min": "DOUBLE", "max": "DOUBLE"},
     "largest_variable": {"name": "VARCHAR", "min": "DOUBLE", "max": "DOUBLE"},
     "largest_input": {"name": "VARCHAR", "min": "DOUBLE", "max": "DOUBLE"}, "hidden_by": "VARCHAR",
-    "sources": [
-        {"kind": "VARCHAR", "name": "VARCHAR", "layer": "VARCHAR", "line": "VARCHAR", "min": "DOUBLE", "max": "DOUBLE"}
-    ],
-    "zero_sources": [
-        {"kind": "VARCHAR", "name": "VARCHAR", "layer": "VARCHAR", "line": "VARCHAR", "zeros": "INT8", "count": "INT8"}
-    ],
-    "growth_path": [{"layer": "VARCHAR", "min": "DOUBLE", "max": "DOUBLE"}],
-    "first_use": "VARCHAR", "negative_variance": "BOOLEAN", "outlier": {"magnitude": "DOUBLE"}
+    "negative_variance": "BOOLEAN", "outlier": {"magnitude": "DOUBLE"}
 }');
 
 -- Internal: classifies how each origin came to be bad. sentences.sql has a sentence for each class.

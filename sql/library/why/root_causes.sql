@@ -111,8 +111,8 @@ decided AS (
             ) THEN 'unconstrained_parameter'
 
             -- The op's own fault, where its function tells more.
-            WHEN is_overflow AND dtype <> 'float16' AND noted.growth_path IS NOT NULL AND noted.outlier IS NULL
-                AND weight IS NULL THEN 'growing_activations'
+            WHEN is_overflow AND dtype <> 'float16' AND (attributes ->> 'growth_path') IS NOT NULL
+                AND noted.outlier IS NULL AND weight IS NULL THEN 'growing_activations'
             WHEN noted.hidden_by IS NOT NULL THEN 'hidden_from_loss'
             WHEN fault IN ('zero_divisor', 'out_of_domain') AND dtype = 'float16' AND noted.public_function IS NOT NULL
                 THEN 'float16_epsilon'

@@ -12,12 +12,66 @@ CREATE OR REPLACE MACRO _why_format_range(low, high) AS
 concat_ws(' to ', _why_format_number(low), if(high = low, NULL, _why_format_number(high)));
 
 -- Internal: names one source of an op's operand.
---   given: an item of `sources` or `zero_sources` in _why_noted_facts
+--   given: an item of `sources` or `zero_sources` in the attributes of an op
 CREATE OR REPLACE MACRO _why_source_name(given) AS CASE given.kind
     WHEN 'variable' THEN format('the variable `{}`', given.name)
     WHEN 'input' THEN format('input `{}`', given.name)
     ELSE concat(given.name, ' in layer `' || given.layer || '`', ' at ' || given.line)
 END;
+
+-- Internal: whether the recorder noted where an op's operand comes from or goes.
+--   op_attributes: the op's attributes
+CREATE OR REPLACE MACRO _why_has_operand_notes(op_attributes) AS
+list_has_any(json_keys(op_attributes), ['operand', 'offending', 'first_use', 'growth_path']);
+
+-- Internal: words what the recorder noted of each origin's operand. docs/recording-format.md describes the fields.
+--   faults_table: rows of _why_faults; uses id, attributes, fault, noted
+-- Returns one row per origin that has such notes. A sentence is NULL if its facts are missing:
+--   id: the origin
+--   first_use_sentence, zeros_sentence, sources_sentence, layer_growth_sentence
+CREATE OR REPLACE MACRO _why_operand_sentences(faults_table) AS TABLE
+SELECT id,
+    format('It is first used at {}.', first_use) AS first_use_sentence,
+    format(
+        'The zeros in its {} go back to {}.', operand,
+        _why_join([
+            format('{} (0 in {:,} of {:,} elements)', _why_source_name(item), item.zeros, item.count)
+            FOR item IN zero_sources
+        ], separator := ' and ')
+    ) AS zeros_sentence,
+    format(
+        '{} is computed from {}.',
+        coalesce('That ' || if(fault = 'masked_label', 'label', offending.role), 'Its ' || operand),
+        coalesce(
+            format(
+                'the variable `{}` alone ({})',
+                only_variable.name, _why_format_range(only_variable.min, only_variable.max)
+            ),
+            _why_join([
+                format('{} ({})', _why_source_name(item), _why_format_range(item.min, item.max)) FOR item IN sources
+            ], separator := ' and ')
+        )
+    ) AS sources_sentence,
+    'Values grow from layer to layer: ' || _why_join([
+        concat(_why_format_number(greatest(-item.min, item.max)), coalesce(' in `' || item.layer || '`', ''))
+        FOR item IN growth_path
+    ], separator := ', ') || '.' AS layer_growth_sentence
+FROM (
+    SELECT id, fault, noted.offending, noted.only_variable, unnest(json_transform(attributes, '{
+        "operand": "VARCHAR", "first_use": "VARCHAR",
+        "sources": [{
+            "kind": "VARCHAR", "name": "VARCHAR", "layer": "VARCHAR", "line": "VARCHAR",
+            "min": "DOUBLE", "max": "DOUBLE"
+        }],
+        "zero_sources": [{
+            "kind": "VARCHAR", "name": "VARCHAR", "layer": "VARCHAR", "line": "VARCHAR",
+            "zeros": "INT8", "count": "INT8"
+        }],
+        "growth_path": [{"layer": "VARCHAR", "min": "DOUBLE", "max": "DOUBLE"}]
+    }'))
+    FROM query_table(faults_table)
+    WHERE _why_has_operand_notes(attributes)
+);
 
 -- Internal: words what the op of each origin did wrong, whatever led to that.
 --   faults_table: rows of _why_faults
@@ -151,10 +205,11 @@ FROM (
 -- Internal: words the cause, the evidence and the cure of each origin.
 --   root_causes_table: rows of _why_root_causes
 --   op_clauses_table: rows of _why_op_clauses
+--   operands_table: rows of _why_operand_sentences
 -- Returns one row per origin:
 --   id: the origin
 --   input_name, cause, evidence, cure: as in why
-CREATE OR REPLACE MACRO _why_causes(root_causes_table, op_clauses_table) AS TABLE
+CREATE OR REPLACE MACRO _why_causes(root_causes_table, op_clauses_table, operands_table) AS TABLE
 WITH
 phrases AS (
     SELECT *,
@@ -173,6 +228,7 @@ phrases AS (
         concat('the ', noted.offending.role, ' ' || _why_format_number(noted.offending.value, digits := 9)) AS offender
     FROM query_table(root_causes_table)
     JOIN query_table(op_clauses_table) USING (id)
+    LEFT JOIN query_table(operands_table) USING (id)
 ),
 clauses AS (
     SELECT *,
@@ -254,28 +310,9 @@ SELECT id, input_name,
         CASE
             WHEN fault IN ('ignored_labels', 'negative_variance', 'raised', 'target_too_long')
                 OR root_fault = 'unconstrained_parameter' THEN NULL
-            WHEN is_input THEN format('It is first used at {}.', noted.first_use)
-            WHEN is_about_zeros AND noted.zero_sources IS NOT NULL AND history_clause IS NULL THEN format(
-                'The zeros in its {} go back to {}.', noted.operand,
-                _why_join([
-                    format('{} (0 in {:,} of {:,} elements)', _why_source_name(item), item.zeros, item.count)
-                    FOR item IN noted.zero_sources
-                ], separator := ' and ')
-            )
-            ELSE format(
-                '{} is computed from {}.',
-                coalesce('That ' || if(fault = 'masked_label', 'label', noted.offending.role), 'Its ' || noted.operand),
-                coalesce(
-                    format(
-                        'the variable `{}` alone ({})',
-                        noted.only_variable.name, _why_format_range(noted.only_variable.min, noted.only_variable.max)
-                    ),
-                    _why_join([
-                        format('{} ({})', _why_source_name(item), _why_format_range(item.min, item.max))
-                        FOR item IN noted.sources
-                    ], separator := ' and ')
-                )
-            )
+            WHEN is_input THEN first_use_sentence
+            WHEN is_about_zeros AND zeros_sentence IS NOT NULL AND history_clause IS NULL THEN zeros_sentence
+            ELSE sources_sentence
         END,
         -- Data that is not scaled makes training diverge at an ordinary learning rate.
         CASE WHEN root_fault IN ('divergence', 'large_update') THEN format(
@@ -285,10 +322,7 @@ SELECT id, input_name,
             ),
             noted.largest_input.name, _why_format_range(noted.largest_input.min, noted.largest_input.max)
         ) END,
-        CASE WHEN is_overflow AND history_clause IS NULL THEN 'Values grow from layer to layer: ' || _why_join([
-            concat(_why_format_number(greatest(-item.min, item.max)), coalesce(' in `' || item.layer || '`', ''))
-            FOR item IN noted.growth_path
-        ], separator := ', ') || '.' END,
+        CASE WHEN is_overflow AND history_clause IS NULL THEN layer_growth_sentence END,
         CASE WHEN root_fault = 'hidden_from_loss'
             THEN noted.hidden_by || ' keeps the bad value out of the loss, but not out of the gradient.'
         END,

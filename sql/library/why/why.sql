@@ -21,6 +21,9 @@
 --
 -- A macro cannot take a table, so a stage takes the names of earlier CTEs and reads them with query_table. Each fact is
 -- then worked out once. The names here begin with why_, so that no CTE inside a stage hides one of them.
+--
+-- Python reads this list too, and runs the stages one by one. The comments `Empty unless` and `Columns` let it skip a
+-- stage; dumpdb/query/stages.py explains them.
 
 -- Internal: runs the stages of why.
 --   asked_table: rows of _why_runs_to_explain
@@ -119,7 +122,11 @@ why_root_causes AS MATERIALIZED (FROM _why_root_causes('why_faults', 'why_growth
 
 -- 6. The answer.
 why_op_clauses AS MATERIALIZED (FROM _why_op_clauses('why_faults')),
-why_causes AS MATERIALIZED (FROM _why_causes('why_root_causes', 'why_op_clauses')),
+-- Empty unless: FROM why_origins WHERE _why_has_operand_notes(attributes)
+-- Columns: id BIGINT, first_use_sentence VARCHAR, zeros_sentence VARCHAR, sources_sentence VARCHAR,
+--   layer_growth_sentence VARCHAR
+why_operands AS (FROM _why_operand_sentences('why_faults')),
+why_causes AS MATERIALIZED (FROM _why_causes('why_root_causes', 'why_op_clauses', 'why_operands')),
 why_caveats AS MATERIALIZED (FROM _why_caveats('why_root_causes', 'why_paths', 'why_tensors', 'why_problems')),
 why_blamed AS MATERIALIZED (FROM _why_blamed_ops('why_root_causes', 'why_paths')),
 -- Empty unless: FROM stored_stacks
