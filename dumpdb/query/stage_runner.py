@@ -1,8 +1,8 @@
 """Runs the stages of an analysis one by one, into tables in memory.
 
 On most dumps DuckDB takes longer to plan a stage and set it up than to process its rows, and it does that on one
-thread, for every stage of a query. Run separately, a stage is planned only if it is needed and can have rows, and two
-stages can be planned at once.
+thread, for every stage of a query. Run separately, a stage is planned only if it is needed and can have rows, and
+several can be planned at once.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from dumpdb.store import library
 from dumpdb.store.query_optimizer import as_written
 
 _FEW_ROWS = 50_000  # Below this, planning a stage takes longer than running it.
-_MOST_HELPERS = 3  # No more stages than this are ready beside the first.
+_MOST_HELPERS = 3  # Threads beside the caller's. More stages are seldom ready at once.
 _SIZE_AND_THREADS = """
     SELECT current_setting('threads') AS threads,
         (SELECT count(*) FROM stored_tensors) + (SELECT count(*) FROM stored_nodes)
@@ -91,7 +91,7 @@ class StageRunner:
         return task
 
     def start(self, task: Task, is_urgent: bool = True) -> Task:
-        """Lets a task and its inputs run, before those that were started earlier or else after them. Returns it."""
+        """Lets a task and its inputs run, and returns it. If it is urgent, it goes before those started earlier."""
         with self._changed:
             self._goals.insert(0 if is_urgent else len(self._goals), task)
             self._changed.notify_all()
@@ -142,13 +142,14 @@ class StageRunner:
         return Task(stage, [self.stage(name) for name in names if name in self._stages])
 
     def _condition(self, query: str) -> Task:
+        """Returns the task for a condition. One that only names a stored stage needs no query of its own."""
         source = self._stages.get(query.removeprefix("FROM "))
         if source and source.is_stored:
             return self.stage(source.name)
         return self.query(f"SELECT 1 FROM ({query}) LIMIT 1")
 
     def _work_or_wait(self, session: Session) -> None:
-        """Runs the most urgent task that is ready, or else waits for a change. The caller holds the lock."""
+        """Runs the most urgent task that is ready, or else waits for a change. The lock must be held."""
         self._goals = [goal for goal in self._goals if not goal.is_taken]
         seen: set[Task] = set()
         task = next((ready for goal in self._goals for ready in _ready_tasks(goal, seen)), None)
@@ -218,6 +219,7 @@ def _ready_tasks(goal: Task, seen: set[Task]) -> Iterator[Task]:
 
 
 def _run(session: Session, task: Task) -> Answer[Row]:
+    """Runs a task whose prerequisites have ended. If one of them has failed, it raises that error instead."""
     for prerequisite in _prerequisites(task):
         if isinstance(prerequisite.outcome, BaseException):
             raise prerequisite.outcome

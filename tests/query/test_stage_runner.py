@@ -85,24 +85,36 @@ def test_an_error_is_raised_where_its_stage_is_needed_and_leaves_nothing_behind(
     assert state_of(session) == before
 
 
-def test_an_error_of_a_task_that_is_not_needed_is_ignored(session):
+def test_an_error_of_one_task_does_not_fail_another(session):
     with running_stages(session) as runner:
-        runner.start(runner.query(FAILING))
-        runner.start(runner.query("SELECT 1"))
+        failing = runner.start(runner.query(FAILING))
         assert runner.rows("SELECT $n AS n", n=7)[0].n == 7
+        with pytest.raises(duckdb.Error, match="It ran"):
+            runner.finish(failing)
+        assert runner.rows("SELECT 8 AS n")[0].n == 8
 
 
-def test_an_interruption_is_raised_whichever_task_it_meets(path, monkeypatch):
-    def interrupted(session, task):
-        raise KeyboardInterrupt
+def test_an_interruption_is_raised_even_in_a_task_that_is_not_needed(path, monkeypatch):
+    helper_is_busy, was_interrupted = threading.Event(), threading.Event()
 
+    def run(session, task):
+        if task is unneeded:
+            was_interrupted.set()
+            raise KeyboardInterrupt
+        helper_is_busy.set()
+        was_interrupted.wait(60)
+        return session.rows("SELECT 1")
+
+    monkeypatch.setattr(stage_runner, "_run", run)
     with duckdb.connect(path, read_only=True) as connection:
-        connection.execute("SET threads = 1")
-        monkeypatch.setattr(stage_runner, "_run", interrupted)
-        with pytest.raises(KeyboardInterrupt), running_stages(Session(connection)) as runner:
-            runner.define([Stage("first", "SELECT 1")])
-            runner.rows("FROM first")
-        assert runner.stage("first").is_taken
+        connection.execute("SET threads = 2")
+        with running_stages(Session(connection)) as runner:
+            needed, unneeded = runner.query("SELECT 1"), runner.query("SELECT 2")
+            runner.start(needed)
+            helper_is_busy.wait(60)
+            runner.start(unneeded, is_urgent=False)
+            with pytest.raises(KeyboardInterrupt):
+                runner.finish(needed)
 
 
 def test_a_library_that_is_laid_over_the_stored_one_serves_every_stage(tmp_path):

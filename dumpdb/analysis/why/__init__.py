@@ -3,12 +3,12 @@
 The public macro `why` joins the same four sources of rows: the origins, the incidents that show no origin, a spike,
 and the gaps of a dump that shows no harm. This module does not call it, for two reasons. The explanation needs columns
 that the macro leaves out, such as the path. And DuckDB takes longer to plan these queries than to run them on most
-dumps, so each is run only if the answer needs it, whereas the macro always plans all four.
-tests/analysis/test_why_in_stock_duckdb.py checks that the two give the same rows.
+dumps, so each query and each stage is run only if the answer needs it, whereas the macro always plans them all.
+tests/analysis/test_why_in_stock_duckdb.py and tests/sql/stage_checks.py check that the two give the same rows.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from dumpdb.analysis.why import sample_wording, wording
 from dumpdb.analysis.why.explanation import Explanation, PathEntry
 from dumpdb.errors import InputError, NotFoundError
 from dumpdb.query import lookup
-from dumpdb.query.rows import Answer, Row
+from dumpdb.query.rows import Row, rows_of
 from dumpdb.query.session import Scope, Session
 from dumpdb.query.stage_runner import StageRunner, Task, running_stages
 from dumpdb.query.stages import Stage, stages_of
@@ -50,18 +50,15 @@ class _Question(NamedTuple):
 class _Evidence(NamedTuple):
     """The rows that answer a question, for one dump or for several."""
 
-    origins: Sequence[Row]  # From `_why_verdicts`, in the order of their rank.
+    origins: Sequence[Row]  # From `_why_rows`, in the order of their rank.
     bad_tensors: Sequence[Row]  # From `_why_bad_tensors`, in the order of their runs.
     incidents: Sequence[Row]  # From the view `incidents`.
     incidents_without_origin: Sequence[Row]  # From `_why_incidents_without_origin`.
-    input_ranges: Mapping[str | None, Answer[Row]]  # From `_why_input_ranges`, for the verdict of each dump.
+    input_ranges: Sequence[Row]  # From `_why_input_ranges` for each dump's verdict, with the column dump.
 
     def of_dump(self, dump: str | None) -> "_Evidence":
         """Returns the rows that belong to one dump."""
-        origins, bad_tensors, incidents, without_origin = (
-            [row for row in rows if row.dump == dump] for rows in self[:4]
-        )
-        return _Evidence(origins, bad_tensors, incidents, without_origin, self.input_ranges)
+        return _Evidence(*([row for row in rows if row.dump == dump] for rows in self))
 
 
 def why(
@@ -126,15 +123,14 @@ def _gather_evidence(
 ) -> _Evidence:
     """Traces the origins of all the question's dumps at once."""
     origins: Sequence[Row] = []
-    input_ranges: dict[str | None, Answer[Row]] = {}
+    input_ranges: Sequence[Row] = []
     if _may_have_origins(runner, bad_tensors, incidents):
         rows = runner.start(runner.query("FROM why_rows ORDER BY rank"))
-        ranges = {
-            verdict.dump: runner.start(runner.query("FROM _why_input_ranges($dump, $run, $node)", **verdict))
-            for verdict in runner.rows("SELECT dump, run, node_name AS node FROM why_blamed WHERE rank = 1")
-        }
+        verdicts = runner.rows("SELECT dump, run, node_name AS node FROM why_blamed WHERE rank = 1")
+        query = "SELECT $dump AS dump, * FROM _why_input_ranges($dump, $run, $node)"
+        ranges = [runner.start(runner.query(query, **verdict)) for verdict in verdicts]
         origins = runner.finish(rows)
-        input_ranges = {dump: runner.finish(task) for dump, task in ranges.items()}
+        input_ranges = [row for task in ranges for row in runner.finish(task)]
     without_origin: Sequence[Row] = []
     if {row.dump for row in incidents} - {row.dump for row in origins}:
         without_origin = runner.session.rows(f"FROM _why_incidents_without_origin({question.arguments})")
@@ -178,7 +174,8 @@ def _explain_dump(session: Session, question: _Question, evidence: _Evidence) ->
     set_aside = sum(row["count"] for row in harmless)
     if evidence.origins:
         explanation = _explain_origins(session, evidence.origins, tensor, scope)
-        explanation.growth = evidence.input_ranges[scope.dump]
+        columns = explanation.growth.columns
+        explanation.growth = rows_of(columns, ([row[name] for name in columns] for row in evidence.input_ranges))
     elif evidence.incidents_without_origin:
         rows = evidence.incidents_without_origin
         explanation = Explanation(rows, f"{rows[0].cause}.")

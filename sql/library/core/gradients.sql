@@ -143,6 +143,7 @@ WHERE t.is_dumped OR t.is_unknown
 ORDER BY w.graph_id, w.variable_node_name, t.distance, length(w.node_name), w.node_name;
 
 -- Internal: finds the gradient of each trained variable of some graphs, and the op that applies it.
+-- For health, Python runs its CTEs one by one: see dumpdb/query/stages.py.
 --   ops_table, edges_table, accesses_table: rows of _core_ops, _core_data_edges and _core_variable_accesses
 --   graphs_table: uses dump, graph_id; has each pair once
 -- Returns one row per dump, graph, variable and op that applies a gradient to it:

@@ -124,7 +124,8 @@ LEFT JOIN (
     GROUP BY dump, explained_by
 ) USING (dump, cause);
 
--- Internal: runs all stages of health, and words the findings.
+-- Internal: runs all stages of health, and words the findings. Python runs its CTEs one by one, as it does those of
+-- _health_dumped_measures: see dumpdb/analysis/health/rule_stages.py.
 --   dumps_table: rows of _health_selected_dumps; uses dump
 --   dumped_table: rows of _health_dumped_measures; uses all columns
 --   rules_table: rows of _health_rules_with_thresholds; uses all columns
