@@ -117,6 +117,14 @@ class StageRunner:
         self.finish(task)
         return not task.is_empty
 
+    def discard(self, task: Task) -> None:
+        """Frees the tables that a finished task has read, directly or not. No other task may need them."""
+        tasks = [task]
+        for reader in tasks:
+            tasks += {*reader.inputs, *filter(None, [reader.condition])}.difference(tasks)
+        drops = (f"DROP TABLE IF EXISTS {source.table};" for source in tasks if source.table and source.is_taken)
+        self.session.connection.execute("".join(drops))
+
     @contextmanager
     def helped_by(self, helper: Session) -> Iterator[None]:
         """Runs tasks on one more thread during the block, with a connection of its own."""

@@ -64,6 +64,17 @@ def test_a_stored_stage_runs_once_and_only_if_it_is_read(session):
         assert len(runner.rows("FROM left_side JOIN right_side USING (n)")) == 1
 
 
+def test_discarding_a_task_drops_only_the_tables_behind_it(session):
+    with running_stages(session) as runner:
+        runner.define([Stage(name, "SELECT 1") for name in ("first", "tested", "other")])
+        runner.define([Stage("second", "FROM first", condition="FROM tested LIMIT 1")])
+        task = runner.query("FROM second")
+        assert runner.finish(task) and runner.has_rows("other")
+        runner.discard(task)
+        tables = "SELECT database_name || '.' || table_name FROM duckdb_tables() WHERE database_name LIKE 'dumpdb_%'"
+        assert session.column(tables) == [runner.stage("other").table]
+
+
 def test_a_stage_whose_condition_fails_is_empty_and_its_inputs_do_not_run(session):
     with running_stages(session) as runner:
         runner.define([Stage("numbers", "SELECT 0 AS n"), Stage("nothing", "FROM range(0)"), Stage("input", FAILING)])

@@ -109,6 +109,8 @@ def _explain_dumps(runner: StageRunner, question: _Question, cites_health: bool)
         is_about_health = explanation[0].kind == "divergence" if explanation.has_verdict else question.is_general
         if is_about_health and (warnings := start_health(dump)):
             explanation.warnings = list(runner.finish(warnings))
+            if len(dumps) > 1:
+                runner.discard(warnings)
         yield explanation
 
 
