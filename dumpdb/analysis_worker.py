@@ -148,7 +148,7 @@ def _add_verdict(analysis: Analysis, db: Database, dump: str, incident: int | No
 
     Returns the number of the incident that the verdict is about.
     """
-    found = db.why(dump=dump, incident=incident)
+    found = db.why(dump=dump, incident=incident, cites_health=False)
     analysis.passes_check = found.passes_check
     analysis.incidents = found.incident_lines
     if found.has_verdict:

@@ -406,7 +406,13 @@ class Database:
             return walks.shortest_path(session, source, destination, include_control, Scope(dump, run))
 
     def why(
-        self, tensor: str | None = None, *, dump: str | None = None, run: int | None = None, incident: int | None = None
+        self,
+        tensor: str | None = None,
+        *,
+        dump: str | None = None,
+        run: int | None = None,
+        incident: int | None = None,
+        cites_health: bool = True,
     ) -> "Explanation":
         """Finds the op where a NaN or an infinity began. Print the answer to read the explanation.
 
@@ -416,11 +422,12 @@ class Database:
         Args:
             tensor: Start from the latest run in which this tensor is bad instead.
             incident: For a recording, the number of the incident to explain. By default it is the most severe one.
+            cites_health: If False, the answer has no `warnings` of `health`, which take time to work out.
         """
         from dumpdb.analysis.why import why
 
         with self._session_with_statistics(Scope(dump, run)) as session:
-            return _with_warnings(why(session, tensor, Scope(dump, run), incident))
+            return _with_warnings(why(session, tensor, Scope(dump, run), incident, cites_health))
 
     def health(
         self,

@@ -25,7 +25,7 @@ def as_written(connection: duckdb.DuckDBPyConnection, has_few_rows: bool = False
     """Runs the queries of the block with their joins as written. Each join must have its smaller side on the right.
 
     DuckDB takes longer to rearrange a long query than to run it, and knows nothing of the sizes of CTEs and streams.
-    With `has_few_rows`, only the passes that leave it less to set up are kept.
+    With `has_few_rows`, it keeps only the three passes that save more than they cost there.
     """
     passes = connection.execute("FROM duckdb_optimizers()").fetchall()  # They differ between versions of DuckDB.
     unwanted = [

@@ -234,7 +234,9 @@ def test_why_says_that_health_has_a_warning(rising_rate, cli):
 
 
 def test_a_verdict_of_divergence_cites_the_findings():
-    found = support.ingest(support.unpacked("verdicts") / "dumps" / "sgd_diverge").why()
+    db = support.ingest(support.unpacked("verdicts") / "dumps" / "sgd_diverge")
+    found, alone = db.why(), db.why(cites_health=False)
+    assert alone.verdict_text == found.verdict_text and not alone.warnings
     assert found[0].kind == "divergence"
     assert "Step 2, fast_divergence: The loss grew from 441 at step 0" in found.story
 
