@@ -209,7 +209,12 @@ step_gradients AS (FROM _core_gradient_sources('step_ops', 'step_edges', 'step_a
 step_norms AS MATERIALIZED (
     FROM _health_dumped_norms('dumped_steps', 'step_gradients', 'step_accesses', 'step_edges', 'step_series')
 ),
-step_outputs AS MATERIALIZED (FROM _health_layer_outputs('dumped_steps', 'step_ops', 'step_series')),
+step_outputs AS MATERIALIZED (
+    SELECT
+        run_id, timestamp, subject, layer, phase, curve, dtype,
+        min, max, l2_norm, element_count, zero_count, has_inf_or_nan
+    FROM _health_layer_outputs('dumped_steps', 'step_ops', 'step_series')
+),
 forward_sizes AS (
     SELECT
         run_id, subject, layer,
