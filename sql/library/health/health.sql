@@ -147,7 +147,8 @@ health_metrics AS MATERIALIZED (FROM _health_other_metrics('health_recorded', 'h
 -- What the rules read.
 health_summaries AS MATERIALIZED (FROM _health_step_summaries('health_norms', 'health_metrics')),
 health_history AS MATERIALIZED (FROM _health_loss_history('health_summaries')),
-health_spans AS MATERIALIZED (FROM _health_variable_spans('health_norms', 'health_names', 'health_history')),
+health_span_norms AS MATERIALIZED (FROM _health_span_norms('health_norms')),
+health_spans AS MATERIALIZED (FROM _health_variable_spans('health_span_norms', 'health_names', 'health_history')),
 health_surveys AS MATERIALIZED (FROM _health_layer_surveys('health_metrics', 'health_history')),
 -- What they find.
 health_values AS (

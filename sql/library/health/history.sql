@@ -251,6 +251,24 @@ FROM progress;
 -- Internal: summarizes each variable's norms over spans of steps: 10 steps to a span until step 100, and 100 from then
 -- on.
 --   norms_table: rows of _health_variable_norms; uses all columns
+-- Returns one row per variable and span:
+--   training_id, variable_id, span, step, step_count, least_norm, norm, gradient_norm, update_norm: as in
+--     _health_variable_spans
+CREATE OR REPLACE MACRO _health_span_norms(norms_table) AS TABLE
+SELECT
+    training_id, variable_id,
+    if(step < 100, step // 10, step // 100 + 10) AS span,
+    max(step) AS step,
+    count(*) AS step_count,
+    min(norm)::DOUBLE AS least_norm,
+    max(norm)::DOUBLE AS norm,
+    max(gradient_norm)::DOUBLE AS gradient_norm,
+    max(update_norm)::DOUBLE AS update_norm
+FROM query_table(norms_table)
+GROUP BY ALL;
+
+-- Internal: adds to each span of a variable its name, and the progress of the training.
+--   span_norms_table: rows of _health_span_norms; uses all columns
 --   names_table: rows of _health_variable_names; uses all columns
 --   history_table: rows of _health_loss_history; uses training_id, step, and the columns named below
 -- Returns one row per variable and span that ends before the first bad step:
@@ -259,25 +277,13 @@ FROM progress;
 --   least_norm, norm, gradient_norm, update_norm: the variable's smallest norm in the span, and the largest of each
 --   step_number, update_count, learning_rate, has_learned, stays_stuck: those of the span's last step
 --   initial_learning_rate: the highest of the training's first 10 steps
-CREATE OR REPLACE MACRO _health_variable_spans(norms_table, names_table, history_table) AS TABLE
+CREATE OR REPLACE MACRO _health_variable_spans(span_norms_table, names_table, history_table) AS TABLE
 SELECT
     training_id, variable_id, subject, layer,
     span, step, step_count,
     least_norm, norm, gradient_norm, update_norm,
     step_number, update_count, learning_rate, has_learned, stays_stuck, initial_learning_rate
-FROM (
-    SELECT
-        training_id, variable_id,
-        if(step < 100, step // 10, step // 100 + 10) AS span,
-        max(step) AS step,
-        count(*) AS step_count,
-        min(norm)::DOUBLE AS least_norm,
-        max(norm)::DOUBLE AS norm,
-        max(gradient_norm)::DOUBLE AS gradient_norm,
-        max(update_norm)::DOUBLE AS update_norm
-    FROM query_table(norms_table)
-    GROUP BY ALL
-)
+FROM query_table(span_norms_table)
 JOIN query_table(names_table) USING (variable_id)
 JOIN (
     SELECT
