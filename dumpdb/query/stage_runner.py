@@ -135,7 +135,8 @@ class StageRunner:
                     self._work_or_wait(helper)
 
         thread = threading.Thread(target=work, name="dumpdb-stages", daemon=True)
-        thread.start()
+        with suppress(RuntimeError):  # No thread can start once Python is shutting down.
+            thread.start()
         try:
             yield
         finally:
@@ -143,7 +144,8 @@ class StageRunner:
                 self._is_closed = True
                 self._changed.notify_all()
             helper.connection.interrupt()
-            thread.join()
+            if thread.is_alive():
+                thread.join()
 
     def _task(self, stage: Stage) -> Task:
         names = names_in(stage.query) if stage.reads_stages else []

@@ -112,3 +112,19 @@ def test_batches_of_many_shapes_give_the_same_weights(tmp_path):
     watched = recorded(program, tmp_path)
     assert watched.result == plain(program).result
     assert watched.rows("SELECT count(*) FROM vitals WHERE measure = 'loss'") == [(160,)]
+
+
+@pytest.mark.slow
+def test_a_loop_holds_few_large_batches_even_after_a_small_one(tmp_path):
+    def program():
+        lengths = []
+        take_steps = StepLoop.take_steps
+        StepLoop.take_steps = lambda loop: lengths.append(len(steps := take_steps(loop))) or steps
+        rows = tf.data.Dataset.range(61).batch(1).map(lambda n: tf.where(n[0] < 43, 1, 1000))
+        batches = rows.map(lambda count: (tf.ones((count, 1000)), tf.ones((count, 1))))  # The later ones have 4 MB.
+        model = keras.Sequential([keras.Input((1000,)), keras.layers.Dense(1)])
+        model.compile("adam", "mse", steps_per_execution=100)
+        model.fit(batches, verbose=0, shuffle=False)
+        return lengths
+
+    assert recorded(program, tmp_path).result[-5:] == [4, 4, 4, 4, 2]

@@ -73,6 +73,21 @@ def test_a_compiled_function_with_a_distribution_is_one_graph(tmp_path):
     assert (watched.error, watched.result) == (None, plain(program).result)
 
 
+@pytest.mark.slow
+def test_a_draw_that_begins_the_training_is_replayed_with_its_numbers(tmp_path):
+    def program():
+        mean = nn.Parameter(torch.full((8,), 0.5))
+        optimizer = torch.optim.SGD([mean], 0.1)
+        draws = distributions.Normal(mean, 1.0).rsample()
+        draws.sqrt().mean().backward()  # FAULT
+        optimizer.step()
+        return int((draws < 0).nonzero()[0])
+
+    outcome = recorded(program, tmp_path)
+    facts = [outcome.verdict[name] for name in ("op_type", "source_line", "sample")]
+    assert facts == ["sqrt", fault_line(program), outcome.result]
+
+
 def each_simple_distribution():
     positive, share, matrix = torch.rand(3) + 1, torch.rand(3) * 0.8 + 0.1, torch.eye(3)
     arguments = {
@@ -185,6 +200,27 @@ def test_a_nan_in_one_row_of_a_large_table_is_traced(tmp_path):
     verdict = recorded(program, tmp_path).verdict
     assert [verdict[name] for name in ("step", "source_line", "phase")] == [5, fault_line(program), "backward"]
     assert "spoils" in verdict["story"]
+
+
+@pytest.mark.slow
+def test_a_row_that_a_module_spoils_is_found_in_the_same_step(tmp_path):
+    class Table(nn.Embedding):
+        def forward(self, rows):
+            with torch.no_grad():
+                self.weight[-1] /= rows.sum()  # FAULT
+            return super().forward(rows)
+
+    def program():
+        table = Table(TABLE_ROWS, 64, sparse=True)
+        optimizer = torch.optim.SGD(table.parameters(), 0.1)
+        for step in range(8):
+            optimizer.zero_grad()
+            table(torch.tensor([int(step != 4)])).square().mean().backward()
+            optimizer.step()
+
+    outcome = recorded(program, tmp_path)
+    assert outcome.incidents == [(4, "weight", "spoiled")]
+    assert outcome.verdict["source_line"] == fault_line(Table)
 
 
 class Tempered(nn.Module):

@@ -44,7 +44,6 @@ class SeenCall(NamedTuple):
 
     function: WatchedFunction
     inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
 
 
 class CallHandler:
@@ -117,7 +116,7 @@ class CallHandler:
             if running:
                 own, added = outputs[:num_outputs], outputs[num_outputs:]
                 if self._seen is not None:
-                    self._seen.append(SeenCall(running.function, tensor_inputs, own))
+                    self._seen.append(SeenCall(running.function, tensor_inputs))
                 guard.run(self._steps.end_call, running.function, running.keys, tensor_inputs, own, added)
             return outputs[:num_outputs] or None
 

@@ -19,7 +19,6 @@ from dumpdb.recording.hooks import signals
 from dumpdb.recording.hooks.guard import HookGuard
 from dumpdb.recording.hooks.patching import hide_frame
 
-_MOST_QUEUED_BYTES = 16_000_000  # Of the batches and outputs of one loop.
 _FEWEST_LOOPED_STEPS = 3  # Fewer are quicker one by one.
 
 
@@ -49,6 +48,7 @@ class ExecutionRunner:
         self._loops: dict[bytes, StepLoop] = {}  # By the names of their step functions.
         self._first_batch: int | None = None  # The number of the execution's first batch.
         self._done = 0  # How many batches of the execution have run.
+        self._is_loop_worthwhile = True  # False for the rest of an execution once a loop has ended at its first step.
         self._result: Any = None  # That of the latest batch.
 
     def __call__(self, iterator: Any) -> Any:
@@ -58,8 +58,9 @@ class ExecutionRunner:
                 return self._function(iterator)
             self._trace_for(iterator)
             self._first_batch, self._done = self._steps.batch, 0
+            self._is_loop_worthwhile = True
             while self._done < self._count:
-                if self._run_in_loop(iterator):
+                if self._is_loop_worthwhile and self._run_in_loop(iterator):
                     continue
                 try:
                     batch = next(iterator)
@@ -102,7 +103,7 @@ class ExecutionRunner:
         """Returns the call that a step consisted of, if a loop can make the same call with other batches."""
         if len(calls) != 1 or not self._is_traced_for(iterator) or tf.distribute.has_strategy():
             return None
-        function, inputs, _ = calls[0]
+        function, inputs = calls[0]
         tensors = tf.nest.flatten(batch)
         takes_batch = len(inputs) - len(tensors) == len(function.owner().captured_inputs) and all(
             given is tensor for given, tensor in zip(inputs, tensors, strict=False)
@@ -137,6 +138,7 @@ class ExecutionRunner:
             done = self._done + len(steps)
             self._guard.run(self._record, loop, iterator, steps, failed_batch, error)
             self._done = done  # Even if the recorder has failed.
+        self._is_loop_worthwhile = len(steps) > 1
         if steps:
             self._result = loop.result_of(steps[-1])
         return bool(steps)
@@ -145,11 +147,9 @@ class ExecutionRunner:
         """Returns a loop and how many steps it may run, or None if the next batch must run by itself."""
         if not (self._last_call and self._steps.has_whole_snapshot and self._is_traced_for(iterator)):
             return None
-        function, inputs, outputs = self._last_call
+        function, inputs = self._last_call
         captured = function.owner().captured_inputs
-        nbytes = sum(map(private_api.size_of, [*inputs[: len(inputs) - len(captured)], *outputs]))
-        limits = self._count - self._done, self._sink.steps_without_checks(function.trains), MOST_STEPS
-        most_steps = min(*limits, _MOST_QUEUED_BYTES // max(nbytes, 1))
+        most_steps = min(self._count - self._done, self._sink.steps_without_checks(function.trains), MOST_STEPS)
         if most_steps < _FEWEST_LOOPED_STEPS:
             return None
         loop = self._loops.get(function.name)

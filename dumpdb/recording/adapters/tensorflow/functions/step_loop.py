@@ -15,6 +15,7 @@ from dumpdb.recording.adapters.tensorflow.functions.watched_function import Watc
 from dumpdb.recording.adapters.tensorflow.private_api import Tensor
 
 MOST_STEPS = 100  # Of one call.
+_MOST_BYTES = 16_000_000  # A call ends once its batches and outputs take more.
 _LARGEST_NUMBER = 1e37  # The recorder also checks the variables after a norm whose square nearly overflows float32.
 
 
@@ -45,7 +46,7 @@ class StepLoop:
         self._loop = tf.function(self._trace_loop, signature, autograph=False).get_concrete_function()
 
     def run(self, iterator: Any, most_steps: int) -> None:
-        """Runs up to `most_steps` steps. It ends early at the end of the data, and after a bad step."""
+        """Runs up to `most_steps` steps, or until the data ends, a step is bad, or the queue has grown large."""
         inputs = [iterator._iterator_resource, tf.constant(most_steps), *self._loop.captured_inputs]
         with private_api.InterpolateRuntimeError(self._atomic):  # It adds the Python stack of an op that fails.
             try:
@@ -72,23 +73,23 @@ class StepLoop:
         specs = tf.nest.flatten(self.element_spec)
         types = {"output_types": self._batch_dtypes, "output_shapes": [spec.shape for spec in specs]}
 
-        def take_batch(count: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+        def take_batch(count: Tensor, queued_bytes: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             optional = tf.raw_ops.IteratorGetNextAsOptional(iterator=iterator, **types)
-            has_batch = tf.raw_ops.OptionalHasValue(optional=optional)
-            goes_on = tf.cond(
-                has_batch,
+            nbytes, is_good = tf.cond(
+                tf.raw_ops.OptionalHasValue(optional=optional),
                 lambda: self._trace_step(tf.raw_ops.OptionalGetValue(optional=optional, **types)),
-                lambda: tf.constant(False),
+                lambda: (tf.constant(0, tf.int64), tf.constant(False)),
             )
-            return count + 1, goes_on
+            return count + 1, queued_bytes + nbytes, is_good
 
-        start = tf.constant(0), tf.constant(True)
-        return tf.while_loop(
-            lambda count, goes_on: goes_on & (count < most_steps), take_batch, start, parallel_iterations=1
-        )[0]
+        def goes_on(count: Tensor, queued_bytes: Tensor, is_good: Tensor) -> Tensor:
+            return is_good & (count < most_steps) & (queued_bytes < _MOST_BYTES)
 
-    def _trace_step(self, batch: Sequence[Tensor]) -> Tensor:
-        """Runs a step, and returns whether its scalars and its metrics are all finite."""
+        start = tf.constant(0), tf.constant(0, tf.int64), tf.constant(True)
+        return tf.while_loop(goes_on, take_batch, start, parallel_iterations=1)[0]
+
+    def _trace_step(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Runs a step. Returns the bytes that it has queued, and whether its scalars and its metrics are all finite."""
         instrumented = self.function.instrumented
         name = instrumented.name if instrumented else self.function.name
         with tf.control_dependencies([self._taken.enqueue(batch)]):
@@ -98,7 +99,8 @@ class StepLoop:
         numbers = [call.outputs[position] for position in self.function.results]
         numbers += call.outputs[self.function.output_count :]
         sums = [tf.reduce_sum(tf.abs(tf.cast(tensor, tf.float64))) for tensor in numbers]
-        return tf.add_n([tf.constant(0, tf.float64), *sums]) < _LARGEST_NUMBER
+        is_good = tf.add_n([tf.constant(0, tf.float64), *sums]) < _LARGEST_NUMBER
+        return tf.add_n([_size_of(tensor) for tensor in (*batch, *call.outputs)]), is_good
 
 
 def can_loop(function: WatchedFunction, element_spec: Any) -> bool:
@@ -112,6 +114,13 @@ def can_loop(function: WatchedFunction, element_spec: Any) -> bool:
     dtypes = [tensor.dtype for tensor in (*specs, *function.graph().outputs)]
     is_whole_step = not (function.initializes or function.unwritten or function.rescued or function.uncheckable)
     return function.is_pure and is_whole_step and tf.resource not in dtypes and tf.variant not in dtypes
+
+
+def _size_of(tensor: Tensor) -> Tensor:
+    """Returns the bytes of a tensor in a graph."""
+    if tensor.dtype == tf.string:
+        return tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64))
+    return tf.size(tensor, tf.int64) * tensor.dtype.size
 
 
 def _emptied(queue: Any) -> list[list[Tensor]]:

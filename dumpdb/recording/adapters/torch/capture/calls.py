@@ -60,6 +60,11 @@ class CallHandler:
         self.loaders = LoaderWatcher(sink, steps.history)
 
     @property
+    def has_begun(self) -> bool:
+        """Whether the program has ended its set-up."""
+        return self._entry_recorder.has_begun
+
+    @property
     def has_gradients(self) -> bool:
         """Whether the current segment has computed gradients."""
         return self._steps.trains

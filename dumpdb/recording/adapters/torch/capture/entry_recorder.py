@@ -83,7 +83,6 @@ class EntryRecorder:
         targets = leaves(kwargs.get("out", args[:1])) if kind in _WRITES or "out" in kwargs else []
         if targets:
             self._variables.before_write(targets)
-            self._before_writing(targets)
         # Random numbers count as data, unless the op is given a bad mean or deviation and so is at fault itself.
         draws_badly = info.draws and not tensors and not all(map(math.isfinite, leaves([args, kwargs], float)))
         if not (self._belongs_in_segment(kind, tensors) or draws_badly):
@@ -158,7 +157,7 @@ class EntryRecorder:
             elif kind is FunctionKind.TEST:
                 self._note_comparison(info, leaves(arguments))
             elif kind is FunctionKind.ALIAS:  # A write through `.data` leaves no trace on the variable.
-                self._before_writing(args[:1])
+                self._before_uncounted_write(args[:1])
         elif kind is FunctionKind.GRADIENT and result is not None:
             steps.history.uses_data.put(result, False)  # If it is bad, the step that computed it has reported that.
         elif not self.has_begun:
@@ -170,8 +169,8 @@ class EntryRecorder:
         elif kind in (FunctionKind.MOVE, FunctionKind.DATA):
             self._pass_data_on(function, arguments, leaves(result))
 
-    def _before_writing(self, targets: Iterable[Tensor]) -> None:
-        """Tells the metrics of the variables that are among the targets of a write, or that those are views of."""
+    def _before_uncounted_write(self, targets: Iterable[Tensor]) -> None:
+        """Tells the metrics of a write to variables, or to views of them, that leaves their version counters alone."""
         for target in targets:
             if variable := self._variables.get(target) or self._variables.get(target._base):
                 self._steps.metrics.before_write(variable)
@@ -470,7 +469,7 @@ class EntryRecorder:
         """Copies what a collective has written into tensors of this segment or into variables."""
         builder = self._steps.builder
         self._variables.before_write(tensors)
-        self._before_writing(tensors)
+        self._before_uncounted_write(tensors)
         if self._state.snapshots.is_partial:  # A partial replay ends before the gradients are averaged.
             tensors = [tensor for tensor in tensors if tensor.numel() < _MOST_RECEIVED or not self._steps.trains]
         for tensor in filter(is_plain, tensors):

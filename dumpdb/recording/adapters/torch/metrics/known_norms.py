@@ -1,6 +1,6 @@
 """Remembers the norms of large variables, so that the norm after one update serves as the norm before the next."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -12,12 +12,12 @@ from dumpdb.recording.adapters.torch.tensors.device_reads import DeviceReads
 
 @dataclass(slots=True)
 class KnownNorm:
-    """A variable's norm, and what tells whether the variable has been written since it was read."""
+    """A variable's norm, and what tells whether the variable has been written since."""
 
     address: int
     version: int | None
     value: float = 0  # It arrives through `DeviceReads`.
-    changed_rows: int = 0  # How many rows sparse updates have touched since. `value` has been corrected for them.
+    changed_rows: int = 0  # By sparse updates since the variable was read. `value` has been corrected for them.
 
 
 class KnownNorms:
@@ -42,22 +42,16 @@ class KnownNorms:
         self._norms |= norms
         return norms
 
-    def current(self, tensors: Mapping[Variable, Tensor], sparse: Container[Variable]) -> dict[Variable, KnownNorm]:
+    def current(self, tensors: Mapping[Variable, Tensor]) -> dict[Variable, KnownNorm]:
         """Returns the norms of tensors, and reads only those that may have changed.
 
-        A variable in `sparse` gets sparse updates, and a module may also rescale a few of its rows in each step, as
-        with `max_norm`. It is read again once the updates have touched as many rows as it has.
+        A norm that is corrected for sparse updates is read again once those have touched as many rows as there are.
         """
         unknown = {}
         for variable, tensor in tensors.items():
             norm = self._norms.get(variable)
-            if not norm or norm.address != tensor.data_ptr():
-                is_known = False
-            elif variable in sparse:
-                is_known = norm.changed_rows < len(tensor)
-            else:
-                is_known = norm.version == private_api.version_of(tensor)
-            if not is_known:
+            is_same = norm and (norm.address, norm.version) == (tensor.data_ptr(), private_api.version_of(tensor))
+            if not (norm and is_same and norm.changed_rows < len(tensor)):
                 unknown[variable] = tensor
         self.read(unknown)
         return {variable: self._norms[variable] for variable in tensors}

@@ -57,7 +57,7 @@ class UpdateSizes:
             variable: tensor for variable, tensor in tensors.items() if variable in self._samples or variable in rows
         }
         if large:
-            known = self.known_norms.current(large, sparse=rows)
+            known = self.known_norms.current(large)
             self._reads.then(lambda: norms.update({variable: norm.value for variable, norm in known.items()}))
             for variable in rows.keys() & large.keys():
                 self._sparse[variable] = _SparseUpdate(rows[variable], large[variable][rows[variable]], known[variable])
@@ -125,6 +125,7 @@ class UpdateSizes:
         rows, before, norm = self._sparse.pop(variable)
         after = tensor[rows]
         norm.changed_rows += len(rows)
+        norm.version = private_api.version_of(tensor)
 
         def receive(found: Mapping[str, float]) -> None:
             square = norm.value * norm.value + (found["after"] - found["before"]) * (found["after"] + found["before"])
