@@ -13,7 +13,7 @@ from tests.support import ingest, unpacked
 pytestmark = pytest.mark.filterwarnings("ignore::dumpdb.DumpdbWarning")
 
 FOLDERS = ("causes", "verdicts/dumps", "links/dumps", "debugger_v2/dumps", "recordings", "health")
-QUICK = ("causes/divergence", "verdicts/dumps/sgd_diverge", "recordings/keras_divergence")
+QUICK = ("recordings/keras_divergence",)
 
 
 def roots():

@@ -128,6 +128,7 @@ def test_an_interruption_is_raised_even_in_a_task_that_is_not_needed(path, monke
                 runner.finish(needed)
 
 
+@pytest.mark.slow
 def test_a_library_that_is_laid_over_the_stored_one_serves_every_stage(tmp_path):
     database = tmp_path / "other.duckdb"
     with ingest(unpacked("causes") / "divergence", database=database) as db:

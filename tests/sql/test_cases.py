@@ -45,10 +45,10 @@ def test_case(case, empty_database, tmp_path):
 
 
 def cases_of(*stems):
-    """The cases of some files. All but one in twelve are slow, since each runs an analysis three times."""
+    """The cases of some files. All but one in forty are slow, since each runs an analysis three times."""
     found = [case for case in cases() if case.id.partition("-")[0] in stems]
     return [
-        pytest.param(*case.values, id=case.id, marks=[pytest.mark.slow] if number % 12 else [])
+        pytest.param(*case.values, id=case.id, marks=[pytest.mark.slow] if number % 40 else [])
         for number, case in enumerate(found)
     ]
 

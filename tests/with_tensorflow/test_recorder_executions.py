@@ -59,6 +59,7 @@ def test_the_vitals_are_those_of_single_steps(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_nan_within_an_execution_is_traced_to_its_step_op_and_row(tmp_path):
     outcome = recorded(partial(fit, epochs=1, change=make_negative), tmp_path)
     facts = [outcome.verdict[name] for name in ("op_type", "source_line", "step", "batch", "sample", "dataset_index")]

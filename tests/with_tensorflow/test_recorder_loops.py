@@ -27,7 +27,7 @@ def train(loop, spoil=None):
     return losses, [variable.numpy().tobytes() for variable in model.variables]
 
 
-@each_loop(LOOPS, slice(1, None, 2))
+@each_loop(LOOPS, slice(1, None, 4))
 def test_a_healthy_job_is_the_same_bit_for_bit(loop, tmp_path):
     alone, watched = plain(partial(train, loop)), recorded(partial(train, loop), tmp_path)
     assert (alone.error, watched.error, watched.said) == (None, None, "")

@@ -35,7 +35,7 @@ def train(loop, spoil=None):
     return everything_of(model)
 
 
-@each_loop(LOOPS, slice(2, None, 3))
+@each_loop(LOOPS, slice(2, None, 6))
 def test_a_healthy_job_is_the_same_bit_for_bit_though_steps_are_run_again(loop, tmp_path):
     alone, watched = plain(partial(train, loop)), recorded(partial(train, loop), tmp_path, steps="0,9")
     assert (alone.error, watched.error) == (None, None)
@@ -50,7 +50,7 @@ def test_a_healthy_job_is_the_same_bit_for_bit_though_steps_are_run_again(loop, 
     assert again == pytest.approx(first, rel=1e-5)
 
 
-@each_loop(LOOPS, slice(0, None, 3))
+@each_loop(LOOPS, slice(0, None, 6))
 def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     outcome = recorded(partial(train, loop, -1.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)
@@ -63,7 +63,7 @@ def test_a_bad_loss_is_traced_to_its_op_and_sample(loop, tmp_path):
     assert saved.get("model", saved)["root.scale"].isfinite().all()
 
 
-@each_loop([loop for loop in LOOPS if loop is not autocast_with_scaler], slice(1, None, 3))
+@each_loop([loop for loop in LOOPS if loop is not autocast_with_scaler], slice(1, None, 6))
 def test_a_bad_gradient_under_a_finite_loss_is_traced_to_its_forward_op(loop, tmp_path):
     outcome = recorded(partial(train, loop, 0.0), tmp_path)
     assert (outcome.error, outcome.is_harmed) == (None, True)

@@ -230,7 +230,7 @@ class Tempered(nn.Module):
         return x / self.temperature  # FAULT
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["new attribute", "changed attribute", "new module"])
 def test_a_replay_sees_a_module_change_after_many_equal_steps(tmp_path, change):
     def program():
