@@ -215,14 +215,14 @@ def graph_identity(description: object) -> int:
 
     It has 53 bits, so that it survives JSON readers that hold every number as a double.
     """
-    return graph_identity_of_json([json.dumps(description, check_circular=False)])
+    return graph_identity_of_json([json.dumps(description, check_circular=False).encode()])
 
 
-def graph_identity_of_json(pieces: Iterable[str]) -> int:
+def graph_identity_of_json(pieces: Iterable[bytes]) -> int:
     """Returns what `graph_identity` does, given the description's JSON text in pieces."""
     digest = xxhash.xxh3_64()
     for piece in pieces:
-        digest.update(piece.encode())
+        digest.update(piece)
     return digest.intdigest() >> 11
 
 

@@ -143,7 +143,7 @@ class StepMetrics:
     is_provisional: bool = False  # The sizes of the updates are filled into `values` before the next segment ends.
     needs_snapshot: bool = False  # The variables may have changed in a way that a replay would not repeat.
     # Later segments have run too, so no snapshot can be taken now. This one's numbers are all finite.
-    is_behind_variables: bool = False
+    variables_are_ahead: bool = False
 
 
 class Isolation(Enum):

@@ -288,7 +288,7 @@ class Recorder:
             self._investigator.record_chosen_step(segment, trace)
         self._tracker.update(report)
         self._spikes.update(report)
-        if metrics.is_behind_variables:
+        if metrics.variables_are_ahead:
             return
         is_snapshot_due = self._buffer.is_snapshot_due() or self.wants_trace or metrics.needs_snapshot
         started = time.perf_counter()

@@ -100,7 +100,7 @@ def _combine(partitions: Sequence[Partition], disabled_watches: frozenset[str]) 
         kept = kept[[key not in disabled_watches for key in watches["watch_key"][kept]]]
     watches = picked(watches, kept)
 
-    graph_id = graph_identity_of_json(_description([nodes, edges, watches], digests))
+    graph_id = graph_identity_of_json(map(str.encode, _description([nodes, edges, watches], digests)))
     tables = {
         "nodes": _table("nodes", nodes, graph_id=graph_id, framework="tensorflow"),
         "edges": _table("edges", edges, graph_id=graph_id, is_inferred=False),

@@ -45,7 +45,7 @@ class HookGuard:
 
     def run(self, hook: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs a hook, and returns its result, or None if it was skipped or failed."""
-        if self._depth or not self.is_open or (threading.get_ident() != self._thread and not self.is_watched_thread()):
+        if self._depth or not self.is_open or not self.watches_this_thread():
             return None
         return self.run_always(hook, args, kwargs)
 

@@ -4,14 +4,13 @@ The results are the same. The C module reads the rows if it was built, and leave
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
-from dumpdb.formats.arrow_tables import SCHEMAS
+from dumpdb.formats.arrow_tables import SCHEMAS, graph_identity_of_json
 from dumpdb.formats.columns import from_list, from_numpy
 from dumpdb.formats.debugger_v2.decode import records
 from dumpdb.formats.debugger_v2.decode.stacks import Stack
@@ -30,15 +29,18 @@ def to_json(value: object) -> bytes:
 
 def identity(*lists: Sequence[object]) -> int:
     """Returns `graph_identity(lists)`. The JSON is hashed piece by piece, while each is still in the CPU's cache."""
-    digest = xxhash.xxh3_64(b"[")
+    return graph_identity_of_json(_json_pieces(lists))
+
+
+def _json_pieces(lists: Sequence[Sequence[object]]) -> Iterator[bytes]:
+    yield b"["
     for number, items in enumerate(lists):
-        digest.update(b", [" if number else b"[")
+        yield b", [" if number else b"["
         for start in range(0, len(items), _ITEMS_AT_ONCE):
-            digest.update(b", " if start else b"")
-            digest.update(to_json(items[start : start + _ITEMS_AT_ONCE])[1:-1])
-        digest.update(b"]")
-    digest.update(b"]")
-    return digest.intdigest() >> 11
+            yield b", " if start else b""
+            yield to_json(items[start : start + _ITEMS_AT_ONCE])[1:-1]
+        yield b"]"
+    yield b"]"
 
 
 def keyed_table(name: str, keys: list[pa.Array], rows: list[Row]) -> pa.Table:

@@ -85,9 +85,6 @@ def insert_mode(mode: Any) -> None:
 
     Only the mode that sets the default device stays below it, because PyTorch requires that mode to be lowest.
     """
-    if not mode_count():
-        push_mode(mode)
-        return
     others = []
     while (count := mode_count()) and not isinstance(mode_at(count - 1), DeviceContext):
         others.append(pop_mode())

@@ -148,10 +148,10 @@ class ExecutionRunner:
         if not (self._last_call and self._steps.has_whole_snapshot and self._is_traced_for(iterator)):
             return None
         function, inputs = self._last_call
-        captured = function.owner().captured_inputs
         most_steps = min(self._count - self._done, self._sink.steps_without_checks(function.trains), MOST_STEPS)
         if most_steps < _FEWEST_LOOPED_STEPS:
             return None
+        captured = function.owner().captured_inputs
         loop = self._loops.get(function.name)
         if not loop or loop.element_spec != iterator.element_spec:
             loop = self._loops[function.name] = StepLoop(function, captured, iterator.element_spec)
@@ -177,8 +177,8 @@ class ExecutionRunner:
 
         for number, step in enumerate(steps, 1):
             keys, inputs = begin(step.batch)
-            tracker.is_behind_variables = failed_batch is not None or number < len(steps)
+            tracker.variables_are_ahead = failed_batch is not None or number < len(steps)
             tracker.end_call(loop.function, keys, inputs, step.outputs, step.added)
-        tracker.is_behind_variables = False
+        tracker.variables_are_ahead = False
         if failed_batch is not None and error:
             tracker.fail_call(loop.function, begin(failed_batch)[0], error)

@@ -114,7 +114,7 @@ class StepTracker:
         self.has_begun = False
         # The sites of the segment's ops, by the ids of their tuples of attributes. See OpSiteFinder.find.
         self.sites_by_attributes: dict[int, tuple[Any, OpSite]] = {}
-        self.is_behind_variables = False  # Set while it is told of steps that later ones have already followed.
+        self.variables_are_ahead = False  # Set while a step is recorded after later steps have already run.
         self._sink = sink
         self._variables = variables
         self._untrained = untrained
@@ -451,7 +451,7 @@ class StepTracker:
             found = self._survey(activation_rows, metrics)
             metrics.keys = (*metrics.keys, *found)
             metrics.values = np.append(metrics.values, list(found.values()))
-        metrics.is_behind_variables = self.is_behind_variables
+        metrics.variables_are_ahead = self.variables_are_ahead
         metrics.evaluates = self.batch is not None and bool(metrics.keys)
         metrics.needs_snapshot |= bool(segment.unreplayable_reason) or (trains and self._sink.must_stop_soon())
         self._sink.on_segment(segment, metrics, trace)

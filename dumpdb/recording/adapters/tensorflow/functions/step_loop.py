@@ -16,7 +16,8 @@ from dumpdb.recording.adapters.tensorflow.private_api import Tensor
 
 MOST_STEPS = 100  # Of one call.
 _MOST_BYTES = 16_000_000  # A call ends once its batches and outputs take more.
-_LARGEST_NUMBER = 1e37  # The recorder also checks the variables after a norm whose square nearly overflows float32.
+# A step whose metrics sum to more than this ends the loop, as a NaN does: the optimizer's state may have overflowed.
+_LARGEST_NUMBER = 1e37
 
 
 class LoopedStep(NamedTuple):
@@ -40,8 +41,8 @@ class StepLoop:
         self._output_dtypes = [tensor.dtype for tensor in self._owner.graph.outputs[: function.output_count]]
         self._output_dtypes += function.instrumented.dtypes if function.instrumented else []
         with tf.device("CPU:0"):
-            self._taken = tf.queue.FIFOQueue(1, self._batch_dtypes)  # A batch whose step has not ended.
-            self._done = tf.queue.FIFOQueue(MOST_STEPS, [*self._batch_dtypes, *self._output_dtypes])
+            self._running = tf.queue.FIFOQueue(1, self._batch_dtypes)  # A batch whose step has not ended.
+            self._finished = tf.queue.FIFOQueue(MOST_STEPS, [*self._batch_dtypes, *self._output_dtypes])
         signature = [tf.TensorSpec((), tf.resource), tf.TensorSpec((), tf.int32)]
         self._loop = tf.function(self._trace_loop, signature, autograph=False).get_concrete_function()
 
@@ -59,11 +60,14 @@ class StepLoop:
         """Returns the steps that `run` has completed."""
         outputs_at = len(self._batch_dtypes)
         added_at = outputs_at + self.function.output_count
-        return [LoopedStep(row[:outputs_at], row[outputs_at:added_at], row[added_at:]) for row in _emptied(self._done)]
+        return [
+            LoopedStep(row[:outputs_at], row[outputs_at:added_at], row[added_at:])
+            for row in _dequeue_all(self._finished)
+        ]
 
     def take_failed_batch(self) -> Sequence[Tensor] | None:
         """Returns the batch whose step has raised an error in `run`, if there is one."""
-        return next(iter(_emptied(self._taken)), None)
+        return next(iter(_dequeue_all(self._running)), None)
 
     def result_of(self, step: LoopedStep) -> Any:
         """Returns a step's outputs as the step function returns them."""
@@ -92,10 +96,10 @@ class StepLoop:
         """Runs a step. Returns the bytes that it has queued, and whether its scalars and its metrics are all finite."""
         instrumented = self.function.instrumented
         name = instrumented.name if instrumented else self.function.name
-        with tf.control_dependencies([self._taken.enqueue(batch)]):
+        with tf.control_dependencies([self._running.enqueue(batch)]):
             call = private_api.add_call_op(name, self._atomic, [*batch, *self.captured], self._output_dtypes)
         with tf.control_dependencies([call]):
-            self._done.enqueue([*tf.nest.flatten(self._taken.dequeue()), *call.outputs])
+            self._finished.enqueue([*tf.nest.flatten(self._running.dequeue()), *call.outputs])
         numbers = [call.outputs[position] for position in self.function.results]
         numbers += call.outputs[self.function.output_count :]
         sums = [tf.reduce_sum(tf.abs(tf.cast(tensor, tf.float64))) for tensor in numbers]
@@ -123,7 +127,7 @@ def _size_of(tensor: Tensor) -> Tensor:
     return tf.size(tensor, tf.int64) * tensor.dtype.size
 
 
-def _emptied(queue: Any) -> list[list[Tensor]]:
+def _dequeue_all(queue: Any) -> list[list[Tensor]]:
     """Takes all rows out of a queue."""
     attributes = "component_types", [dtype.as_datatype_enum for dtype in queue.dtypes], "timeout_ms", -1
     count = int(private_api.run_op("QueueSizeV2", [queue.queue_ref])[0]._numpy())

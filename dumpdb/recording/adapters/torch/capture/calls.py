@@ -59,9 +59,8 @@ class CallHandler:
         self._updated_within: dict[Optimizer, list[Variable]] = {}
         self.loaders = LoaderWatcher(sink, steps.history)
 
-    @property
     def has_begun(self) -> bool:
-        """Whether the program has ended its set-up."""
+        """Returns whether the program has ended its set-up."""
         return self._entry_recorder.has_begun
 
     @property

@@ -157,7 +157,7 @@ class EntryRecorder:
             elif kind is FunctionKind.TEST:
                 self._note_comparison(info, leaves(arguments))
             elif kind is FunctionKind.ALIAS:  # A write through `.data` leaves no trace on the variable.
-                self._before_uncounted_write(args[:1])
+                self._forget_norms(args[:1])
         elif kind is FunctionKind.GRADIENT and result is not None:
             steps.history.uses_data.put(result, False)  # If it is bad, the step that computed it has reported that.
         elif not self.has_begun:
@@ -169,11 +169,11 @@ class EntryRecorder:
         elif kind in (FunctionKind.MOVE, FunctionKind.DATA):
             self._pass_data_on(function, arguments, leaves(result))
 
-    def _before_uncounted_write(self, targets: Iterable[Tensor]) -> None:
-        """Tells the metrics of a write to variables, or to views of them, that leaves their version counters alone."""
+    def _forget_norms(self, targets: Iterable[Tensor]) -> None:
+        """Drops the cached norms of variables, given as tensors or views, for a write that bumps no version."""
         for target in targets:
             if variable := self._variables.get(target) or self._variables.get(target._base):
-                self._steps.metrics.before_write(variable)
+                self._steps.metrics.forget_norm(variable)
 
     def _note_comparison(self, info: FunctionInfo, operands: list[Tensor]) -> None:
         """Counts `loss < best` as reading a metric, and `loss != loss` or `isnan(loss)` as testing a loss."""
@@ -469,7 +469,7 @@ class EntryRecorder:
         """Copies what a collective has written into tensors of this segment or into variables."""
         builder = self._steps.builder
         self._variables.before_write(tensors)
-        self._before_uncounted_write(tensors)
+        self._forget_norms(tensors)
         if self._state.snapshots.is_partial:  # A partial replay ends before the gradients are averaged.
             tensors = [tensor for tensor in tensors if tensor.numel() < _MOST_RECEIVED or not self._steps.trains]
         for tensor in filter(is_plain, tensors):

@@ -104,7 +104,7 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
         """Makes torch.compile skip the hooks' helpers, since it inspects every frame that runs in a compiled call."""
         functions: list[Callable[..., Any]] = [
             HookGuard.run,
-            vars(CallHandler)["has_begun"].fget,
+            CallHandler.has_begun,
             TorchHooks.run,
             TorchHooks._is_listening,
             TorchHooks._enter,
@@ -307,7 +307,7 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
             call = entry = None
             try:
                 # The op that begins the training is recorded only after it has run, too late for its random state.
-                if not ((op := ops.get(type(distribution))) and self._is_listening() and self._calls.has_begun):
+                if not ((op := ops.get(type(distribution))) and self._is_listening() and self._calls.has_begun()):
                     return original(distribution, *args, **kwargs)
                 self._enter(call := _OutermostCall())
                 operands = (vars(distribution).copy(), *args)

@@ -50,8 +50,11 @@ class KnownNorms:
         unknown = {}
         for variable, tensor in tensors.items():
             norm = self._norms.get(variable)
-            is_same = norm and (norm.address, norm.version) == (tensor.data_ptr(), private_api.version_of(tensor))
-            if not (norm and is_same and norm.changed_rows < len(tensor)):
+            if (
+                norm is None
+                or (norm.address, norm.version) != (tensor.data_ptr(), private_api.version_of(tensor))
+                or norm.changed_rows >= len(tensor)
+            ):
                 unknown[variable] = tensor
         self.read(unknown)
         return {variable: self._norms[variable] for variable in tensors}

@@ -99,8 +99,8 @@ class MetricCollector:
             norms.update(dict.fromkeys(tensors, 0.0))
             self._update_sizes.before_update(tensors, rows, norms)
 
-    def before_write(self, variable: Variable) -> None:
-        """Notes that the program may change a variable other than by an update, so that its norm is not known."""
+    def forget_norm(self, variable: Variable) -> None:
+        """Drops a variable's cached norm, so that the next update reads the variable again."""
         self._update_sizes.known_norms.forget(variable)
 
     def add_updates(self, variables: Iterable[Variable]) -> None:

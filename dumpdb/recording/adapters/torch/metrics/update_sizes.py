@@ -23,7 +23,7 @@ _MOST_COPIED_WHOLE = 8_000_000  # Bytes, of all variables of an update on the CP
 _FEWEST_SAMPLES = 1024
 _STRIDES = (61, 31, 13, 7, 3)  # Primes, so that a sample is spread over all columns.
 _layout_of = attrgetter("dtype", "shape", "device")
-Numbers = dict[Variable, float]
+Norms = dict[Variable, float]
 
 
 class _SparseUpdate(NamedTuple):
@@ -45,9 +45,7 @@ class UpdateSizes:
         self._sparse: dict[Variable, _SparseUpdate] = {}
         self._updates = 0  # The number of updates so far.
 
-    def before_update(
-        self, tensors: Mapping[Variable, Tensor], rows: Mapping[Variable, Tensor], norms: Numbers
-    ) -> None:
+    def before_update(self, tensors: Mapping[Variable, Tensor], rows: Mapping[Variable, Tensor], norms: Norms) -> None:
         """Puts each tensor's norm into `norms`, and copies the tensor or a part of it.
 
         `rows` has the distinct rows that the update will touch, for the variables of which that is known.
@@ -64,7 +62,7 @@ class UpdateSizes:
             tensors = {variable: tensor for variable, tensor in tensors.items() if variable not in large}
         self._reads.add_norms(list(tensors), list(tensors.values()), norms.update)
 
-    def after_update(self, tensors: Mapping[Variable, Tensor], sizes: Numbers) -> None:
+    def after_update(self, tensors: Mapping[Variable, Tensor], sizes: Norms) -> None:
         """Puts the norm of each variable's change into `sizes`. It is not finite if any element has turned bad."""
         if self._sparse:
             tensors = dict(tensors)
@@ -115,12 +113,12 @@ class UpdateSizes:
         samples = self._samples
         return [_sample_of(tensor, *samples[key]) if key in samples else tensor for key, tensor in tensors.items()]
 
-    def _scale_up(self, strides: Mapping[Variable, int], norms: Mapping[Variable, KnownNorm], sizes: Numbers) -> None:
+    def _scale_up(self, strides: Mapping[Variable, int], norms: Mapping[Variable, KnownNorm], sizes: Norms) -> None:
         """Scales the norm of each sample's change up to the whole tensor."""
         for variable, stride in strides.items():
             sizes[variable] = self._nan_if_bad(sizes[variable] * math.sqrt(stride), variable, norms[variable])
 
-    def _compare_rows(self, variable: Variable, tensor: Tensor, sizes: Numbers) -> None:
+    def _compare_rows(self, variable: Variable, tensor: Tensor, sizes: Norms) -> None:
         """Measures a sparse update, and corrects the variable's norm by the rows that the update has touched."""
         rows, before, norm = self._sparse.pop(variable)
         after = tensor[rows]

@@ -23,7 +23,8 @@ from dumpdb.recording.adapters.torch.segments.segment_builder import SegmentBuil
 from dumpdb.recording.adapters.torch.tensors.pytree import leaves
 
 _CHANGING = program_rngs.KINDS | {Tensor}  # Attributes of these types need more than a shallow copy.
-_IMMUTABLE_STATE = frozenset({Tensor, int, float, bool, type(None)})  # Snapshots have the elements of a tensor.
+# A copy of an optimizer's state that has only these can be used again. Snapshots hold the elements of the tensors.
+_REUSABLE_TYPES = frozenset({Tensor, int, float, bool, type(None)})
 _MODULE_STATE_BYTES = 700  # An estimate of the memory that the copy of a module's attributes takes.
 _requires_grad = attrgetter("requires_grad")
 
@@ -160,7 +161,7 @@ class StateSaver:
                         known = self._variables.get(owner)
                         self._variables.register(tensor, TensorName(f"{known.name if known else 'optimizer'}.{name}"))
         is_reusable = isinstance(live, dict) and all(
-            _IMMUTABLE_STATE.issuperset(map(type, part.values())) for part in parts.values()
+            _REUSABLE_TYPES.issuperset(map(type, part.values())) for part in parts.values()
         )
         contents = _Contents([live, *parts.values()]) if is_reusable else None
         return {owner: part.copy() for owner, part in parts.items()}, contents
