@@ -200,6 +200,30 @@ def test_statistics_that_a_skipped_step_spoils_are_named(tmp_path):
     assert "The state is clean" not in outcome.said
 
 
+@pytest.mark.slow
+def test_a_buffer_that_an_applied_update_spoils_is_not_said_to_be_skipped(tmp_path):
+    class Tracked(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 1)
+            self.register_buffer("log_scale", torch.zeros(4))
+
+        def forward(self, x):
+            self.log_scale.add_(x.detach().mean(0).log())
+            return super().forward(x)
+
+    def program():
+        model = Tracked()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(6):
+            optimizer.zero_grad()
+            model(torch.rand(8, 4) - float(step == BAD_STEP)).square().mean().backward()
+            optimizer.step()
+
+    outcome = recorded(program, tmp_path)
+    assert facts(outcome, "variable", "step") == ("log_scale", BAD_STEP)
+    assert "update was skipped" not in outcome.said
+
+
 def at_bad_step(step, tensor, index, value):
     if step == BAD_STEP:
         tensor[index] = value

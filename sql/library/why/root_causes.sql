@@ -7,7 +7,9 @@
 --   growth_table: rows of _why_growth_before_failure; uses id, weight
 -- Returns one row per verdict on an incident:
 --   id: the verdict
---   incident_variable, was_updated, keeps_bad_gradient: those facts of the incident, as in stored_incidents
+--   incident_variable, keeps_bad_gradient: those facts of the incident, as in stored_incidents
+--   is_update_skipped: whether the step had a bad loss or gradient and its update was left out. A bad variable that
+--     only a later check finds tells nothing of the update.
 --   follows_spoil: whether an earlier incident of the same process has spoiled a variable
 --   has_float16_state: whether an optimizer keeps its second moment in float16
 --   rate: the `lowest` positive learning rate of the later half of the steps or the last 20, the `last`, and the one
@@ -18,7 +20,8 @@ CREATE OR REPLACE MACRO _why_training_facts(faults_table, runs_table, growth_tab
 WITH
 verdicts AS MATERIALIZED (
     SELECT f.id, f.step, f.timestamp, f.noted, g.weight.start_step AS growth_step, s.part_id,
-        i.variable AS incident_variable, i.was_updated, i.keeps_bad_gradient, i.follows_spoil
+        i.variable AS incident_variable, i.keeps_bad_gradient, i.follows_spoil,
+        i.trigger IN ('loss', 'gradient') AND i.step IS NOT NULL AND NOT i.was_updated AS is_update_skipped
     FROM query_table(faults_table) f
     JOIN query_table(runs_table) r USING (dump, run)
     JOIN stored_runs s USING (dump, run)
@@ -59,7 +62,7 @@ history AS (
     FROM earlier_vitals
     GROUP BY id
 )
-SELECT id, incident_variable, was_updated, keeps_bad_gradient, follows_spoil, rate,
+SELECT id, incident_variable, is_update_skipped, keeps_bad_gradient, follows_spoil, rate,
     has_float16_state IS true AS has_float16_state,
     if(has_earlier_step, first_norm, 'infinity') AS initial_size,
     is_moved IS true AS is_moved

@@ -330,7 +330,7 @@ SELECT id, input_name,
         CASE WHEN history_clause IS NULL AND (
             weight IS NOT NULL OR loss.last >= (_core_growth_factors()).loss_before_overflow * greatest(loss.first, 1)
         ) THEN format('From step {} on, {}.', first_step, growth) END,
-        CASE WHEN NOT was_updated AND verdict_kind <> 'state' THEN format(
+        CASE WHEN is_update_skipped AND verdict_kind <> 'state' THEN format(
             'The update was skipped, but that does not undo what the step wrote to `{}`, which has to be restored.',
             incident_variable
         ) END

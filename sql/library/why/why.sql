@@ -114,7 +114,7 @@ why_sizes AS MATERIALIZED (
 --   loss STRUCT(first DOUBLE, last DOUBLE), jump_step INTEGER, has_diverged BOOLEAN
 why_growth AS MATERIALIZED (FROM _why_growth_before_failure('why_sizes', 'why_faults')),
 -- Empty unless: FROM why_runs WHERE incident IS NOT NULL
--- Columns: id BIGINT, incident_variable VARCHAR, was_updated BOOLEAN, keeps_bad_gradient BOOLEAN,
+-- Columns: id BIGINT, incident_variable VARCHAR, is_update_skipped BOOLEAN, keeps_bad_gradient BOOLEAN,
 --   follows_spoil BOOLEAN, rate STRUCT(lowest DOUBLE, last DOUBLE, at_growth DOUBLE), has_float16_state BOOLEAN,
 --   initial_size DOUBLE, is_moved BOOLEAN
 why_training AS (FROM _why_training_facts('why_faults', 'why_runs', 'why_growth')),
