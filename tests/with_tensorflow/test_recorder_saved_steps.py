@@ -89,9 +89,9 @@ def test_a_fix_in_the_dataset_is_read_through_todays_dataset(loop, fix, tmp_path
     assert "the rows of the dataset" in after
 
 
-def test_a_fix_in_a_shuffled_pipeline_is_proved(tmp_path):
+def test_a_fix_in_a_shuffled_pipeline_is_proved_on_a_step_with_a_nested_function(tmp_path):
     pipeline = """
-model = keras.Sequential(layers)
+model = keras.Sequential([keras.layers.Lambda(tf.function(lambda x: x - 0.5)), *layers])
 model.compile("adam", "mse")
 rows = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(92).map(lambda x, y: (unit(x), y)).batch(8)
 model.fit(rows, epochs=2, shuffle=False, verbose=0)

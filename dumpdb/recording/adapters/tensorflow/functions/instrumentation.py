@@ -280,7 +280,11 @@ class FunctionInstrumenter(MetricOps):
         for name, operand in list(self._definition.ret.items()):
             self._definition.ret[name] = constants.get(operand, operand)
 
-    def register(self, is_nested: bool = False) -> InstrumentedFunction | None:
+    def forbid_inlining(self) -> None:
+        """Has the copy optimized by itself even inside a StepLoop, so that it rounds as it does in a replay."""
+        self._definition.attr["_noinline"].b = True
+
+    def register(self) -> InstrumentedFunction | None:
         """Registers the copy with TensorFlow. Returns None if it would have no more outputs than the original."""
         metric_keys, vector = self.gathered()
         outputs: list[tuple[Tensor, DType]] = [(operand, dtype) for _, operand, dtype in self._saved]
@@ -292,8 +296,6 @@ class FunctionInstrumenter(MetricOps):
         for number, (operand, dtype) in enumerate(outputs):
             signature.output_arg.add(name=f"dumpdb_{number}", type=dtype.as_datatype_enum)
             self._definition.ret[f"dumpdb_{number}"] = self.op("Identity", [operand, *self._rescues], T=dtype)
-        if not is_nested:  # In a StepLoop it is then optimized by itself, and rounds as it does in a replay.
-            self._definition.attr["_noinline"].b = True
         signature.name += f"{_SUFFIX}{next(_serials)}"
         private_api.context.context().add_function_def(self._definition)
         self._registered.append(signature.name)
@@ -304,7 +306,7 @@ class FunctionInstrumenter(MetricOps):
         """Redirects a nested call to an instrumented copy of its function, and passes the added outputs on."""
         node = self._nodes[op.name]
         callee = self._graph._get_function(node.attr["f"].func.name)
-        inner = FunctionInstrumenter(callee, self._registered).register(is_nested=True)
+        inner = FunctionInstrumenter(callee, self._registered).register()
         if not inner:
             return
         first = len(node.attr["Tout"].list.type)

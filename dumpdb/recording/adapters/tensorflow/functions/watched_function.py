@@ -103,6 +103,7 @@ class WatchedFunction:
         if self.trains:
             for position in self.results:
                 instrumenter.watch_result(position)
+        instrumenter.forbid_inlining()
         self.instrumented: InstrumentedFunction | None = instrumenter.register()
         self.saved_paths = self.instrumented.paths if self.instrumented else []
         self._helpers = instrumenter.helpers
