@@ -1,6 +1,7 @@
 """Models that are too large for snapshots. A small `memory_mb` makes a small model one of them."""
 
 import copy
+import gc
 import random
 
 import pytest
@@ -136,7 +137,8 @@ def test_an_infinite_loss_with_finite_gradients_is_replayed_from_the_weights_bef
         train(model := wide(nn.ReLU), x, y, optimizer=torch.optim.SGD(model.parameters(), 1e-3), epochs=1)
 
     story = recorded(program, tmp_path, **PARTIAL).why(incident=0)["story"]
-    assert "Step 5: mse_loss overflows float32, with inputs up to 1e+20" in story
+    assert story.startswith("Step 5: sample 3 of input `target` is an outlier, of magnitude 1e+20")
+    assert "mse_loss overflows float32" in story
     assert torch.load(tmp_path / "last_good.pt")["5.weight"].abs().max() < 1
 
 
@@ -217,3 +219,15 @@ def test_an_overflow_in_the_state_of_an_optimizer_that_is_freed_is_found(options
     outcome = recorded(program, tmp_path, **options)
     assert [incident[:2] for incident in outcome.incidents] == [(5, "state")]
     assert not outcome.verdict["passes"]
+
+
+def test_a_model_that_outlives_its_optimizer_is_still_checked(tmp_path):
+    def program():
+        earlier_model = wide(nn.ReLU)
+        for _ in range(2):  # Each time with a new optimizer.
+            train(earlier_model, *data(), epochs=1)
+        gc.collect()
+        train(wide(Unit), *blank_data(), epochs=1)
+
+    outcome = recorded(program, tmp_path, **PARTIAL)
+    assert (outcome.verdict["step"], outcome.verdict["source_line"]) == (21, fault_line(Unit))

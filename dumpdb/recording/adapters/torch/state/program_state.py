@@ -43,8 +43,9 @@ class ProgramState:
         self.history = history
         self._keys: WeakIdDict[dict[str, str]] = WeakIdDict()  # By module or parameter, and by name within it.
         self._optimizers: WeakIdDict[weakref.ref[Optimizer]] = WeakIdDict()  # The one that last stepped a parameter.
-        # Kept for the last check, which may come after the optimizer is freed. A large state is not kept.
-        self._small_states: dict[weakref.ref[Optimizer], dict[Tensor, object]] = {}
+        # Kept for the last check, which may come after the optimizer is freed. A large state is not kept. The key is
+        # the id of the reference, since a dead reference cannot be hashed.
+        self._small_states: dict[int, tuple[weakref.ref[Optimizer], dict[Tensor, object]]] = {}
         self.last_check: dict[str, NonFinite] = {}  # What `check` last found on this rank.
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
@@ -53,13 +54,13 @@ class ProgramState:
         reference = weakref.ref(optimizer)
         for group in optimizer.param_groups:
             if group["params"] and self._optimizers.get(group["params"][0]) is not reference:
-                self._small_states = {owner: state for owner, state in self._small_states.items() if owner()}
+                self._small_states = {key: kept for key, kept in self._small_states.items() if kept[0]()}
                 for parameter in group["params"]:
                     self._optimizers.put(parameter, reference)
         if self.snapshots.is_partial:
             self._small_states.clear()
         else:
-            self._small_states[reference] = optimizer.state
+            self._small_states[id(reference)] = reference, optimizer.state
 
     def note_models(self) -> None:
         """Gives keys to the tensors of new models and notes their initial values, so that a later change shows."""
@@ -173,7 +174,7 @@ class ProgramState:
         """Yields (parameter, name, tensor) for each tensor that an optimizer keeps for a parameter."""
         for parameter, reference in self._optimizers.items():
             optimizer = reference()
-            states = optimizer.state if optimizer else self._small_states.get(reference, {})
+            states = optimizer.state if optimizer else self._small_states.get(id(reference), (None, {}))[1]
             state = states.get(parameter)
             if not isinstance(state, dict):
                 continue
