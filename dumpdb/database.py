@@ -22,7 +22,6 @@ from dumpdb.query.rows import Answer, Row
 from dumpdb.query.session import Scope, Session, query_errors, session_of
 from dumpdb.query.walks import Tree
 from dumpdb.store.file import Store
-from dumpdb.store.handover import HandoverStore
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -211,7 +210,7 @@ class Database:
                 held.close()
                 if callable(selection.filter):
                     found = find.passing(found, selection.filter, selection.first_n)
-            elif matches.has_pages and isinstance(self._store, HandoverStore):
+            elif matches.has_pages and self._store.first_read_blocks_others:
                 held.close()  # The ingest's connection would keep other readers out while the pages are printed.
                 session.connection = held.enter_context(self._session()).connection
             matches.on_fetched = held.close

@@ -41,7 +41,7 @@ class Task:
     condition: "Task | None" = None
     parameters: Mapping[str, Any] = field(default_factory=dict)
     is_taken: bool = False
-    outcome: Answer[Row] | BaseException | None = None  # For a table, one row with its number of rows.
+    outcome: Answer[Row] | BaseException | None = None  # For a table, DuckDB's one row with its `Count`.
 
     @property
     def is_empty(self) -> bool:
@@ -135,9 +135,9 @@ class StageRunner:
                     self._work_or_wait(helper)
 
         thread = threading.Thread(target=work, name="dumpdb-stages", daemon=True)
-        with suppress(RuntimeError):  # No thread can start once Python is shutting down.
-            thread.start()
         try:
+            with suppress(RuntimeError):  # No thread can start once Python is shutting down.
+                thread.start()
             yield
         finally:
             with self._changed:
@@ -187,13 +187,13 @@ def running_stages(session: Session) -> Iterator[StageRunner]:
     ((threads, size),) = connection.execute(_SIZE_AND_THREADS).fetchall()
     scratch = f"dumpdb_stages_{next(_numbers)}"
     runner = StageRunner(session, scratch, has_few_rows=size < _FEW_ROWS)
-    with ExitStack() as stack:
+    with ExitStack() as stack:  # Each undo is registered before its change, since Ctrl-C may come between the two.
+        stack.callback(connection.execute, f"DETACH DATABASE IF EXISTS {scratch}")
         connection.execute(f"ATTACH ':memory:' AS {scratch} (READ_WRITE)")
-        stack.callback(connection.execute, f"DETACH {scratch}")
         stack.enter_context(as_written(connection, runner.has_few_rows))
         if runner.has_few_rows and threads > 1:
-            connection.execute("SET threads = 1")  # To share out a stage's rows would cost more than it saves.
             stack.callback(connection.execute, f"SET threads = {threads}")
+            connection.execute("SET threads = 1")  # To share out a stage's rows would cost more than it saves.
         if library.is_installed(connection):  # A library that is laid over it is hidden from other connections.
             for _ in range(min(threads - 1, _MOST_HELPERS)):
                 helper = stack.enter_context(connection.cursor())
@@ -248,5 +248,5 @@ def _sql_of(task: Task, ctes: dict[str, str]) -> str:
     for source in task.inputs:
         if not source.table:
             ctes[source.stage.name] = _sql_of(source, ctes)
-    query = task.stage.shortened() if task.stage.shortened else task.stage.query
+    query = task.stage.build_query() if task.stage.build_query else task.stage.query
     return renamed(query, {source.stage.name: source.table for source in task.inputs if source.table})

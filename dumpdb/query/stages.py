@@ -29,7 +29,7 @@ class Stage(NamedTuple):
     condition: str | None = None  # A query. If it has no rows, the stage has none.
     columns: str | None = None  # Their names and types. Without them, a stage that was skipped cannot be read.
     reads_stages: bool = True  # Must be False if the query has a user's text, which could pass for a stage's name.
-    shortened: Callable[[], str] | None = None  # Gives the query to run instead, once its inputs have run.
+    build_query: Callable[[], str] | None = None  # Builds a shorter query to run instead, once its inputs have run.
 
 
 def stages_of(file: str, macro: str, result: str | None, tables: Sequence[str]) -> list[Stage]:

@@ -39,6 +39,7 @@ class Store(ABC):
 
     path: str | None  # None for a database in memory.
     block_bytes = empty.BLOCK_BYTES  # The size of a file's blocks, should it have to be created.
+    first_read_blocks_others = False  # Whether the first `reading` after a write keeps other readers out.
 
     @abstractmethod
     def connect(self, write: bool = False) -> duckdb.DuckDBPyConnection:

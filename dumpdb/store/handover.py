@@ -25,6 +25,8 @@ class HandoverStore(FileStore):
     Other processes cannot open the file until the checkpoint and the first `reading` block have both ended.
     """
 
+    first_read_blocks_others = True
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
         self._reader: duckdb.DuckDBPyConnection | None = None

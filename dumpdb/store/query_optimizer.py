@@ -31,8 +31,8 @@ def as_written(connection: duckdb.DuckDBPyConnection, has_few_rows: bool = False
     unwanted = [
         name for (name,) in passes if (name not in _PASSES_FOR_FEW_ROWS if has_few_rows else name in _COSTLY_PASSES)
     ]
-    connection.execute(f"SET disabled_optimizers = '{','.join(unwanted)}'")
     try:
+        connection.execute(f"SET disabled_optimizers = '{','.join(unwanted)}'")
         yield
     finally:
         with suppress(duckdb.TransactionException, duckdb.InvalidInputException):  # In a transaction that has failed.

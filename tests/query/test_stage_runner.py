@@ -96,6 +96,26 @@ def test_an_error_is_raised_where_its_stage_is_needed_and_leaves_nothing_behind(
     assert state_of(session) == before
 
 
+@pytest.mark.parametrize("statement", ["ATTACH", "SET disabled_optimizers", "SET threads = 1"])
+def test_an_interruption_just_after_a_setting_leaves_nothing_behind(path, statement):
+    class Interrupted:
+        def __getattr__(self, name):
+            return getattr(connection, name)
+
+        def execute(self, query):
+            result = connection.execute(query)
+            if query.startswith(statement):
+                raise KeyboardInterrupt
+            return result
+
+    with duckdb.connect(path, read_only=True) as connection:
+        connection.execute("SET threads = 4")
+        before = state_of(Session(connection))
+        with pytest.raises(KeyboardInterrupt), running_stages(Session(Interrupted())):
+            pass
+        assert state_of(Session(connection)) == before
+
+
 def test_an_error_of_one_task_does_not_fail_another(session):
     with running_stages(session) as runner:
         failing = runner.start(runner.query(FAILING))

@@ -78,8 +78,8 @@ def _stages_over_families(runner: StageRunner) -> list[Stage]:
         return f"SELECT *, {observation_of(chosen)} AS observation FROM health_placed"
 
     return [
-        Stage("health_values", values(families()), is_stored=False, shortened=lambda: values(with_rows())),
-        Stage("health_observed", observed([]), is_stored=False, shortened=lambda: observed(with_rows())),
+        Stage("health_values", values(families()), is_stored=False, build_query=lambda: values(with_rows())),
+        Stage("health_observed", observed([]), is_stored=False, build_query=lambda: observed(with_rows())),
     ]
 
 

@@ -151,11 +151,14 @@ FROM (
     SELECT
         training_id, step,
         max(norm)::DOUBLE AS weight_norm,
-        arg_max(variable_id, norm) AS weight_variable_id,
+        -- All NaNs tie, and arg_max would take whichever came first. A key of two parts makes health a fifth slower.
+        coalesce(min(variable_id) FILTER (isnan(norm)), arg_max(variable_id, norm)) AS weight_variable_id,
         max(gradient_norm)::DOUBLE AS gradient_norm,
         arg_max(variable_id, gradient_norm) AS gradient_variable_id,
         max(update_norm / greatest(norm, 1))::DOUBLE AS update_ratio,
-        arg_max(variable_id, update_norm / greatest(norm, 1)) AS update_variable_id,
+        coalesce(
+            min(variable_id) FILTER (isnan(update_norm)), arg_max(variable_id, update_norm / greatest(norm, 1))
+        ) AS update_variable_id,
         sqrt(sum(gradient_norm::DOUBLE * gradient_norm)) AS total_gradient,
         sqrt(sum(update_norm::DOUBLE * update_norm)) AS total_update,
         bit_xor(hash(norm)) AS norm_checksum
