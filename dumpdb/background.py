@@ -1,4 +1,4 @@
-"""Does cached work ahead of time on another core, while the calling thread waits for DuckDB."""
+"""Warms a cache, such as that of imported modules, on another core while the calling thread waits for DuckDB."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -37,7 +37,7 @@ class TensorLayout(NamedTuple):
         """Returns the layout's id: a 63-bit hash of its fields, which is the same in every process."""
         return xxhash.xxh3_64_intdigest(json.dumps(self).encode()) >> 1
 
-    def identifier(self) -> Callable[[str, str], int]:
+    def id_by_name(self) -> Callable[[str, str], int]:
         """Returns a quick function that gives the id of this layout with another node name and path stem."""
         before, between, after = (json.dumps(fields)[1:-1] for fields in (self[:1], self[2:4], self[5:]))
         return lambda node_name, path_stem: (

@@ -48,7 +48,7 @@ class FileTemplate(NamedTuple):
         return self._replace(tensor=replace(self.tensor, inline=b"")) if self.tensor.inline else self
 
 
-class Matches(NamedTuple):
+class FileMatches(NamedTuple):
     """What is known of some files, as parallel lists. A template may be another node's, so these are given apart."""
 
     templates: list[FileTemplate]
@@ -88,7 +88,7 @@ def facts_of(templates: Sequence[FileTemplate]) -> NDArray[Any]:
     return np.frombuffer(b"".join([template.facts for template in templates]), _FACTS)
 
 
-def recognise(block: Block, names: outlines.Outlines) -> Matches:
+def recognise(block: Block, names: outlines.Outlines) -> FileMatches:
     """Matches the files of a block with templates. The caller must parse the files that get NO_LAYOUT."""
     found = outlines.of_tensors(block, names)
     firsts, numbers = outlines.kinds(found)
@@ -104,7 +104,7 @@ def recognise(block: Block, names: outlines.Outlines) -> Matches:
             for layout_id, kind, node_name, path in zip(layout_ids, kinds, node_names, block.paths, strict=True)
         ]
         _layout_ids.add_all(keys, layout_ids)
-    return Matches([kind.template for kind in kinds], layout_ids, node_names, found["offset"].tolist())
+    return FileMatches([kind.template for kind in kinds], layout_ids, node_names, found["offset"].tolist())
 
 
 def _new_kind(block: Block, index: int, kind: int, offset: int, length: int) -> _Kind:
@@ -115,7 +115,7 @@ def _new_kind(block: Block, index: int, kind: int, offset: int, length: int) -> 
         with suppress(Damaged):
             template = of_content(stem_of(block.paths[index]), bytes(block.buffer[start : start + block.sizes[index]]))
             if template.layout.has_values and (template.tensor.offset, template.tensor.length) == (offset, length):
-                found = _Kind(template, template.layout.identifier())
+                found = _Kind(template, template.layout.id_by_name())
     _kinds[kind] = found
     return found
 

@@ -22,7 +22,7 @@ from dumpdb.formats.problems import Damaged, Problem, lost, stray
 from dumpdb.formats.statistics import Integers, Statistics
 from dumpdb.formats.tfdbg import file_names, summaries, templates
 from dumpdb.formats.tfdbg.events import read_event
-from dumpdb.formats.tfdbg.templates import NO_LAYOUT, FileTemplate, Matches
+from dumpdb.formats.tfdbg.templates import NO_LAYOUT, FileMatches, FileTemplate
 from dumpdb.formats.tfdbg.tensor_names import TensorFiles, parse_tensor_files, stem_of
 from dumpdb.sources.base import NOT_READ, Block, Source, joined_blocks
 
@@ -95,7 +95,7 @@ class _TensorBatch:
         self._sizes, self._modified_ns = np.zeros(count, np.int64), np.zeros(count, np.int64)
         # For each part, the sizes of the files that are large, or could not be read.
         self.unread: defaultdict[int, dict[int, int]] = defaultdict(dict)
-        self._matches = Matches([], [], [], [])
+        self._matches = FileMatches([], [], [], [])
         self._summaries: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
 
     def add_blocks(self, blocks: Iterable[Block]) -> None:

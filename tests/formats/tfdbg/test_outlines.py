@@ -123,7 +123,7 @@ def test_spans_outside_the_buffer_are_refused(span):
 def test_the_quick_id_of_a_layout():
     layout = TensorLayout('c"pu', "a", 1, "DebugIdentity", "a_1", True, None, (2, 3), False)
     other = layout._replace(node_name="é\n", path_stem="\udcff")
-    assert layout.identifier()(other.node_name, other.path_stem) == other.identity() != layout.identity()
+    assert layout.id_by_name()(other.node_name, other.path_stem) == other.identity() != layout.identity()
 
 
 @pytest.mark.parametrize("count", [0, 1, 5])

@@ -23,7 +23,8 @@ class MessageLayout(NamedTuple):
     kinds: str
 
 
-OP_CREATION = MessageLayout(7, "ss-s-Sib-")  # Type, name, graph id, inputs, output count and code location.
+# Type, name, graph name, graph id, device, inputs, output count, code location and the ids of the outputs.
+OP_CREATION = MessageLayout(7, "ss-s-Sib-")
 TRACE = MessageLayout(10, "ssiits")  # Graph id, op name, slot, mode, tensor and device.
 
 
