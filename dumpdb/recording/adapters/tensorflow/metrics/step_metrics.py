@@ -76,7 +76,10 @@ class MetricOps(ABC):
         scaled_by = gradients.scale.subject if gradients.scale else None
         for weight, gradient in gradients.of_weights:
             metric_key = MetricKey(weight.name, "gradient_norm", weight.layer, weight.state_key, scaled_by)
-            self._add_half_square(metric_key, self.operand(gradient), gradient.dtype)
+            operand = self.operand(gradient)
+            if gradient.shape.num_elements() == 1:
+                operand = self._with_zero_appended(operand, gradient.dtype)
+            self._add_half_square(metric_key, operand, gradient.dtype)
 
     def add_norm(self, weight: Weight, value: Tensor) -> Tensor:
         """Adds the norm of a weight, and returns it."""
@@ -137,6 +140,14 @@ class MetricOps(ABC):
         half_square = self.op("L2Loss", [operand], T=dtype)
         self.add_scalar(metric_key, half_square, dtype)
         return half_square
+
+    def _with_zero_appended(self, operand: Tensor, dtype: DType) -> Tensor:
+        """Returns an operand's elements and a zero, as a vector.
+
+        XLA fuses the norm of a single element with the ops around it, which can change how the program rounds.
+        """
+        flat = self.op("Reshape", [operand, self.constant([-1], tf.int32)], T=dtype, Tshape=tf.int32)
+        return self.op("Pad", [flat, self.constant([[0, 1]], tf.int32)], T=dtype, Tpaddings=tf.int32)
 
     def _estimate(self, sample: Tensor, dtype: DType, stride: int) -> tuple[Tensor, DType]:
         """Estimates a tensor's L2Loss, sum(x**2) / 2, from every `stride`-th element or row.
