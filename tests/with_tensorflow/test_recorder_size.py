@@ -77,7 +77,7 @@ def assert_blames_root(outcome, phase):
     assert outcome.error is None and "Warning" not in outcome.said
     verdict = outcome.said.strip().splitlines()[0]
     assert re.search(r"[Ss]tep 5\b", verdict) and "sample 3" in verdict and f".py:{fault_line(Root)}" in verdict
-    assert "Sqrt" in verdict and ("gradient" in verdict) == (phase == "backward")
+    assert "Sqrt" in verdict and bool(re.search(r"\bgradient\b", verdict)) == (phase == "backward")
 
 
 @pytest.mark.sampled
