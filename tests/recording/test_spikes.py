@@ -10,11 +10,13 @@ from dumpdb.recording.incidents import spikes
 from tests import support
 from tests.recording.fake_adapter import WEIGHT, Job, Step
 
-KEYS = (
-    MetricKey("loss", "loss"),
-    MetricKey("sgd", "learning_rate", variable="optimizer"),
-    *(MetricKey(WEIGHT, norm, "layer", WEIGHT) for norm in NORMS),
-)
+
+def keys_of(optimizer):
+    return (
+        MetricKey("loss", "loss"),
+        MetricKey(optimizer, "learning_rate", variable=optimizer),
+        *(MetricKey(WEIGHT, norm, "layer", WEIGHT) for norm in NORMS),
+    )
 
 
 def falling(count=300, noise=0.03, seed=0):
@@ -31,7 +33,7 @@ def changed(values, **at):
     return values
 
 
-def job_with(directory, losses, updates=0.01, rates=0.1, gradients=None, epoch=0, **options):
+def job_with(directory, losses, updates=0.01, rates=0.1, gradients=None, epoch=0, optimizers=None, **options):
     """Returns a job whose steps report the given numbers. Its replays fail, so its samples have no losses."""
     job = Job(directory, **options)
     job.adapter.on_replay = lambda: 1 / 0
@@ -39,7 +41,7 @@ def job_with(directory, losses, updates=0.01, rates=0.1, gradients=None, epoch=0
     for step, (loss, rate, *norms) in enumerate(zip(*columns, strict=True)):
         numbers = np.array([loss, rate, *(norm**2 for norm in norms)], np.float32).astype(float)
         segment = Segment([Step(1.0)], trains=True, epoch=epoch, batch=None if epoch is None else step)
-        job.recorder.on_segment(segment, StepMetrics(KEYS, numbers))
+        job.recorder.on_segment(segment, StepMetrics(keys_of(optimizers[step] if optimizers else "sgd"), numbers))
     return job
 
 
@@ -77,6 +79,7 @@ QUIET = {
 SHIFTS = {
     "a change of task": {"losses": DAMAGED},
     "a task that is soon learned": {"losses": changed(falling(), at_150=0.5 + 8 * 0.7 ** np.arange(30))},
+    "a new optimizer": {"losses": DAMAGED, "updates": LARGE_UPDATE, "optimizers": ["adam"] * 149 + ["sgd"] * 151},
     "a warm restart": {
         "losses": DAMAGED,
         "updates": LARGE_UPDATE,
@@ -178,7 +181,7 @@ def test_commands_see_the_latest_steps_of_a_running_job(tmp_path, cli):
     assert cli("ingest", "job").exit_code == 0
     for step, loss in enumerate(changed(falling(), at_150=[9])[100:], 100):
         segment = Segment([Step(1.0)], trains=True, epoch=0, batch=step)
-        job.recorder.on_segment(segment, StepMetrics(KEYS, np.array([loss, 0.1, 1, loss**2, 1e-4])))
+        job.recorder.on_segment(segment, StepMetrics(keys_of("sgd"), np.array([loss, 0.1, 1, loss**2, 1e-4])))
     job.recorder.on_checkpoint()
     findings = support.json_rows(cli("health", "--format", "json"))
     assert [(row["rule"], row["step"]) for row in findings if row["severity"] == "warning"] == [("loss_spike", 150)]

@@ -34,7 +34,7 @@ class StepReport:
     bad_updates: Mapping[str, NonFinite] = field(default_factory=dict)
     is_skipped: bool = False  # The loss or a gradient is bad, and no variable was changed.
     is_dummy: bool = False  # The program has replaced a loss that it rejected by one that gives no gradient.
-    totals: StepTotals | None = None  # Set for a training step that has a loss.
+    totals: StepTotals | None = None  # Set for a training step that has a loss, and is no trial of a line search.
 
     @property
     def learns(self) -> bool:
@@ -60,6 +60,7 @@ class Vitals:
         self._provisional: MetricRow | None = None  # The last step, while the adapter may still fill in numbers.
         self._provisional_totals: StepTotals | None = None
         self._last_counts: dict[int, int | None] = {}  # The latest global step of each training.
+        self._optimizers: set[tuple[int, str | None]] = set()  # Those that have stepped, by training and name.
         self._trainings = _TrainingNumbers()
         self._has_rejected = False  # Whether the program has rejected a loss since the last step.
 
@@ -90,7 +91,7 @@ class Vitals:
                 report.is_dummy = not gradients.any() and (gradients.size > 0 or not layout.variables)
             self._has_rejected = False
             training = self._training_of(layout, numbers)
-            if layout.has("loss"):
+            if layout.has("loss") and not layout.has("trial"):
                 report.totals = self._totals_of(segment, training, layout, numbers)
                 self._trainings.recent_losses[training].append(abs(report.totals.loss))
             self._store(report, layout)
@@ -128,6 +129,8 @@ class Vitals:
         count, last_count = segment.global_step, self._last_counts.get(training)
         self._last_counts[training] = count
         has_new_count = count is not None and last_count is not None and count < last_count
+        has_new_optimizer = layout.has_update and (training, layout.optimizer) not in self._optimizers
+        self._optimizers.add((training, layout.optimizer))
         return StepTotals(
             training,
             self.steps,
@@ -137,7 +140,7 @@ class Vitals:
             layout.greatest("learning_rate", numbers),
             segment.differentiable_calls,
             has_loader=segment.epoch is not None,
-            is_fresh_start=has_new_count or (segment.epoch == 0 and segment.batch == 0),
+            is_fresh_start=has_new_count or has_new_optimizer or (segment.epoch == 0 and segment.batch == 0),
         )
 
     def _store(self, report: StepReport, layout: MetricLayout) -> None:

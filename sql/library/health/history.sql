@@ -125,10 +125,12 @@ WHERE NOT ends_with(measure, 'norm');
 
 -- Internal: summarizes each step by its loss and the largest norms among its variables.
 --   norms_table: rows of _health_variable_norms; uses all columns
---   metrics_table: rows of _health_other_metrics; uses training_id, step, epoch, batch, global_step, measure, value
+--   metrics_table: rows of _health_other_metrics; uses all but layer and position
 -- Returns one row per step:
 --   training_id, step, epoch, batch, global_step, learning_rate, loss_scale
+--   optimizer: its name; of several, the last in the alphabet
 --   skipped: 1 if the update was skipped
+--   is_trial: whether a line search has only tried out the weights
 --   loss: the sum of the losses. It is NULL if it is bad and the update was skipped, since training then goes on.
 --   weight_norm, weight_variable_id: the largest norm of a variable, and the variable that has it
 --   gradient_norm, gradient_variable_id: the same for the gradients
@@ -138,7 +140,8 @@ WHERE NOT ends_with(measure, 'norm');
 --   is_bad: whether the loss is NaN or infinite, or a variable or its update is NaN
 CREATE OR REPLACE MACRO _health_step_summaries(norms_table, metrics_table) AS TABLE
 SELECT
-    training_id, step, epoch, batch, global_step, learning_rate, loss_scale, skipped,
+    training_id, step, epoch, batch, global_step, learning_rate, loss_scale, optimizer, skipped,
+    trial IS NOT NULL AS is_trial,
     if(skipped = 1 AND NOT isfinite(total_loss), NULL, total_loss) AS loss,
     weight_norm, weight_variable_id,
     gradient_norm, gradient_variable_id,
@@ -174,7 +177,9 @@ FULL JOIN (
         sum(value) FILTER (measure = 'loss') AS total_loss,
         max(value) FILTER (measure = 'learning_rate') AS learning_rate,
         min(value) FILTER (measure = 'loss_scale') AS loss_scale,
-        max(value) FILTER (measure = 'skipped') AS skipped
+        max(subject) FILTER (measure = 'learning_rate') AS optimizer,
+        max(value) FILTER (measure = 'skipped') AS skipped,
+        max(value) FILTER (measure = 'trial') AS trial
     FROM query_table(metrics_table)
     GROUP BY training_id, step
 ) USING (training_id, step);
@@ -187,9 +192,9 @@ CREATE OR REPLACE MACRO _health_initial_level(first_sizes, value_count) AS
     greatest(list_max(first_sizes[:least(1 + (value_count - 1) // 3, 10)]), 1);
 
 -- Internal: adds to each step the progress of the training so far, such as whether the loss has halved. Stops before
--- the first step with a bad loss or variable.
+-- the first step with a bad loss or variable. Leaves out the trials of a line search, which overshoot on purpose.
 --   summaries_table: rows of _health_step_summaries; uses all columns
--- Returns one row per step before the first bad one, with all columns of summaries_table, and:
+-- Returns one row per such step, with all columns of summaries_table, and:
 --   step_number: counts the steps of the training from 1
 --   update_count: the steps so far that were not skipped, and changed a variable or may have
 --   update_chances: the steps so far. One that changed nothing counts a tenth, as it may have accumulated gradients,
@@ -210,6 +215,13 @@ first_bad_steps AS (
     WHERE is_bad
     GROUP BY ALL
 ),
+kept_steps AS (
+    -- The move to the first trial is not the update that the line search accepts.
+    SELECT * REPLACE (if(lead(is_trial) OVER so_far, NULL, update_ratio) AS update_ratio)
+    FROM query_table(summaries_table)
+    WINDOW so_far AS (PARTITION BY training_id ORDER BY step)
+    QUALIFY NOT is_trial
+),
 counted_steps AS MATERIALIZED (
     SELECT
         s.*,
@@ -218,7 +230,7 @@ counted_steps AS MATERIALIZED (
         sum(if(update_ratio = 0 AND learning_rate IS DISTINCT FROM 0, 0.1, 1)) OVER so_far::DOUBLE AS update_chances,
         arg_max(update_variable_id, step) FILTER (update_ratio > 0) OVER so_far AS last_updated_variable_id,
         avg(loss) OVER (so_far ROWS 19 PRECEDING) AS recent_loss
-    FROM query_table(summaries_table) s
+    FROM kept_steps s
     ANTI JOIN first_bad_steps ON bad_training_id = training_id AND step >= bad_step
     WINDOW so_far AS (PARTITION BY training_id ORDER BY step)
 ),

@@ -25,7 +25,7 @@ SELECT
 
 -- Internal: numbers the losses of each training, and puts beside each what the earlier ones were like.
 --   history_table: rows of _health_loss_history; uses training_id, step, epoch, batch, global_step, loss,
---     total_gradient, total_update, learning_rate
+--     total_gradient, total_update, learning_rate, optimizer
 -- Returns one row per step that has a loss:
 --   training_id, step, loss
 --   loss_number: counts those steps from 0
@@ -63,7 +63,11 @@ FROM (
             ELSE 'inf'::DOUBLE
         END AS log_change,
         epoch IS NOT NULL AS has_loader,
-        ((epoch = 0 AND batch = 0) OR global_step < lag(global_step) OVER so_far) IS true AS is_fresh_start
+        (
+            (epoch = 0 AND batch = 0)
+            OR global_step < lag(global_step) OVER so_far
+            OR (optimizer IS NOT NULL AND step = min(step) OVER (PARTITION BY training_id, optimizer))
+        ) IS true AS is_fresh_start
     FROM query_table(history_table)
     WHERE loss IS NOT NULL
     WINDOW so_far AS (PARTITION BY training_id ORDER BY step)

@@ -207,6 +207,10 @@ class CallHandler:
         self._entry_recorder.state_of_optimizer(optimizer)
         self._steps.add_rate_of(optimizer)
 
+    def after_trial(self) -> None:
+        """Notes that the step so far has evaluated a point of a line search."""
+        self._steps.is_trial = self._steps.trains
+
     def on_update_within_call(self, optimizer: Optimizer) -> None:
         """Handles an optimizer that steps inside compiled code or a hook.
 

@@ -6,6 +6,8 @@ so that the program's errors look as they do without the recorder.
 """
 
 import functools
+import inspect
+import itertools
 import re
 import sys
 import threading
@@ -410,8 +412,9 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
         elif any(map(callable, [*args[1:], *kwargs.values()])):
             self.run(self._calls.on_update_by_closure, optimizer)
             if _begins_with_closure(optimizer):
-                closure = kwargs.get("closure") or args[1]
-                return (optimizer, self._followed_by_update(closure, frame, optimizer)), {}
+                return (optimizer, self._followed_by_update(kwargs.get("closure") or args[1], frame, optimizer)), {}
+            if _has_line_search(optimizer):
+                return (optimizer, self._marking_trials(kwargs.get("closure") or args[1])), {}
         else:
             self._enter(call := _OutermostCall(frame))
             call.running = self._guard.run(self._calls.begin, CallKind.UPDATE, type(optimizer).step, args, kwargs)
@@ -432,6 +435,23 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
                 raise
             if self._calls.has_gradients:
                 self._begin_update(frame, optimizer, (optimizer,), {})
+            return loss
+
+        return wrapper
+
+    def _marking_trials(self, closure: Callable[[], Any]) -> Any:
+        """Wraps the closure of a line search, so that each call after the first is recorded as a trial step."""
+        calls = itertools.count()
+
+        @private_api.never_compiled
+        def wrapper() -> Any:
+            try:
+                loss = closure()
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            if next(calls):
+                self.run(self._calls.after_trial)
             return loss
 
         return wrapper
@@ -459,3 +479,10 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
 def _begins_with_closure(optimizer: Optimizer) -> bool:
     """Returns whether an optimizer is known to call its closure once, before it does anything else."""
     return is_builtin_optimizer(optimizer) and type(optimizer) is not torch.optim.LBFGS
+
+
+def _has_line_search(optimizer: Optimizer) -> bool:
+    """Returns whether an optimizer calls its closure to try out weights, which it may then reject."""
+    # A subclass with a `step` of its own may take other arguments.
+    is_lbfgs = inspect.unwrap(type(optimizer).step) is inspect.unwrap(torch.optim.LBFGS.step)
+    return is_lbfgs and optimizer.param_groups[0].get("line_search_fn") is not None
