@@ -59,7 +59,7 @@ GROUP BY 1, 2, 3, 4;
 --   measure_name: the name
 CREATE OR REPLACE MACRO _health_checked_measure(measure_name) AS CASE
     WHEN measure_name IN (
-        'loss', 'learning_rate', 'loss_scale', 'skipped',
+        'loss', 'learning_rate', 'loss_scale', 'skipped', 'trial',
         'norm', 'gradient_norm', 'update_norm', 'update_ratio',
         'output_max', 'headroom', 'float16_gradient', 'dead_units', 'dead_share', 'saturated_units', 'saturated_share',
         'unconnected', 'left_out', 'unsurveyed', 'float16_state', 'attention_logit', 'epsilon', 'over_epsilon'
