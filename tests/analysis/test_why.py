@@ -6,7 +6,7 @@ import math
 import pytest
 
 import dumpdb
-from dumpdb.query import session
+from dumpdb.query import stage_runner
 from tests.support import NEWEST, causes_database, ingest, ingested, json_rows, sweep, unpacked
 
 pytestmark = pytest.mark.filterwarnings("ignore::dumpdb.DumpdbWarning")
@@ -45,7 +45,7 @@ def test_corpus(release, scenario, truth):
 def test_the_optimizer_changes_no_answer(monkeypatch):
     answers = []
     for rows in (0, math.inf):
-        monkeypatch.setattr(session, "_ROWS_WORTH_OPTIMIZING", rows)
+        monkeypatch.setattr(stage_runner, "_FEW_ROWS", rows)
         found = dumpdb.open(causes_database()).why()
         answers.append(([dict(row) for row in found], found.story, found.notes, found.gaps))
     assert answers[0][0] and answers[0] == answers[1]
