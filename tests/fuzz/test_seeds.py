@@ -1,6 +1,7 @@
 """Each fuzz target holds on its seeds and on some mutations of them, with no need of atheris."""
 
 import random
+from pathlib import Path
 
 import pytest
 
@@ -20,3 +21,8 @@ def test_target_holds(target):
         TARGETS[target](seed[:offset] + rng.randbytes(1) + seed[offset + 1 :])
         if TARGETS[target] is v2_file_set:
             v2_file_set(rearranged(seed, rng))
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).with_name("failures").iterdir()), ids=lambda path: path.stem)
+def test_an_input_that_the_fuzzer_has_found_holds(path):
+    TARGETS[path.name.partition("-")[0]](path.read_bytes())

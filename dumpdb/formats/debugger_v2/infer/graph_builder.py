@@ -153,7 +153,8 @@ class StepGraphBuilder:
         has_primary = any(not run.is_secondary for run in runs)
         for op in ops:
             self._add_eager_node(op)
-            own_run = run_of_call.get(op.node_name)
+            # In a damaged dump, another op may have the name of a call.
+            own_run = run_of_call.get(op.node_name) if op.is_call and op.graph_id in graphs else None
             if own_run and own_run in runs:
                 self._link_call(op, graphs[op.graph_id], node_prefix(self._program, own_run), has_primary)
                 continue
