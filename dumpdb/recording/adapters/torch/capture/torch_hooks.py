@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
@@ -478,11 +478,11 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
 
 def _begins_with_closure(optimizer: Optimizer) -> bool:
     """Returns whether an optimizer is known to call its closure once, before it does anything else."""
-    return is_builtin_optimizer(optimizer) and type(optimizer) is not torch.optim.LBFGS
+    return is_builtin_optimizer(optimizer) and type(optimizer) is not LBFGS
 
 
 def _has_line_search(optimizer: Optimizer) -> bool:
     """Returns whether an optimizer calls its closure to try out weights, which it may then reject."""
     # A subclass with a `step` of its own may take other arguments.
-    is_lbfgs = inspect.unwrap(type(optimizer).step) is inspect.unwrap(torch.optim.LBFGS.step)
+    is_lbfgs = inspect.unwrap(type(optimizer).step) is inspect.unwrap(LBFGS.step)
     return is_lbfgs and optimizer.param_groups[0].get("line_search_fn") is not None
