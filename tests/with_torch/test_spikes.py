@@ -125,9 +125,9 @@ def test_a_nan_is_sent_while_the_job_runs_and_only_once(tmp_path):
     assert in_child(program) == ([("incident", 5, "spoiled")], 1)
 
 
-def boundary_value_problem(seed, nan_in_call=None):
+def boundary_value_problem(nan_in_call=None):
     """Trains with Adam, and then with a line search that overshoots by orders of magnitude."""
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(1, 12), nn.Tanh(), nn.Linear(12, 1)).double()
     grid = torch.linspace(0, 1, 24).double()[:, None].requires_grad_()
     losses = []
@@ -153,14 +153,14 @@ def boundary_value_problem(seed, nan_in_call=None):
 
 
 def test_the_trials_of_a_line_search_are_no_spikes(tmp_path):
-    job = recorded(partial(boundary_value_problem, seed=0), tmp_path / "job")
+    job = recorded(boundary_value_problem, tmp_path / "job")
     losses = job.result
-    assert losses == plain(partial(boundary_value_problem, seed=0)).result and max(losses[21:]) > 10 * losses[0]
+    assert losses == plain(boundary_value_problem).result and max(losses[21:]) > 10 * losses[0]
     assert job.rows("SELECT count(*) FROM vitals WHERE measure = 'trial'") == [(len(losses) - 20 - 4,)]
     assert job.rows("FROM incidents") == [] and job.rows("FROM health() WHERE severity = 'warning'") == []
 
 
 @pytest.mark.slow
 def test_a_nan_in_a_trial_is_an_incident(tmp_path):
-    job = recorded(partial(boundary_value_problem, seed=0, nan_in_call=25), tmp_path / "job")
+    job = recorded(partial(boundary_value_problem, nan_in_call=25), tmp_path / "job")
     assert job.rows("SELECT min(step) FROM incidents") == [(25,)]

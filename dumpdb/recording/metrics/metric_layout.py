@@ -50,7 +50,7 @@ class MetricLayout:
         # One for each reading. Results come last, since they are not stored.
         self.keys = sorted(distinct.values(), key=lambda key: key.measure == RESULT)
         self.variables = frozenset(key.variable for key in keys if key.measure in NORMS and key.variable)
-        # The name of the optimizer that was called. Of several, the last in the alphabet stands for all.
+        # The name of the optimizer that was called. If there were several, the name that sorts last.
         self.optimizer = max((key.subject for key in keys if key.measure == "learning_rate"), default=None)
         self.has_update = self.optimizer is not None
         self.results = [key.subject for key in self.keys if key.measure == RESULT]

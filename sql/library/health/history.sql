@@ -128,9 +128,9 @@ WHERE NOT ends_with(measure, 'norm');
 --   metrics_table: rows of _health_other_metrics; uses all but layer and position
 -- Returns one row per step:
 --   training_id, step, epoch, batch, global_step, learning_rate, loss_scale
---   optimizer: its name; of several, the last in the alphabet
+--   optimizer: the name of the optimizer; if there were several, the name that sorts last
 --   skipped: 1 if the update was skipped
---   is_trial: whether a line search has only tried out the weights
+--   is_trial: whether the step evaluates a trial point of a line search
 --   loss: the sum of the losses. It is NULL if it is bad and the update was skipped, since training then goes on.
 --   weight_norm, weight_variable_id: the largest norm of a variable, and the variable that has it
 --   gradient_norm, gradient_variable_id: the same for the gradients
@@ -216,7 +216,7 @@ first_bad_steps AS (
     GROUP BY ALL
 ),
 kept_steps AS (
-    -- The move to the first trial is not the update that the line search accepts.
+    -- The update before a trial only leads to the trial point, which the line search may reject.
     SELECT * REPLACE (if(lead(is_trial) OVER so_far, NULL, update_ratio) AS update_ratio)
     FROM query_table(summaries_table)
     WINDOW so_far AS (PARTITION BY training_id ORDER BY step)

@@ -208,7 +208,7 @@ class CallHandler:
         self._steps.add_rate_of(optimizer)
 
     def after_trial(self) -> None:
-        """Notes that the step so far has evaluated a point of a line search."""
+        """Marks the current step as a line search trial, if it has computed gradients."""
         self._steps.is_trial = self._steps.trains
 
     def on_update_within_call(self, optimizer: Optimizer) -> None:

@@ -85,7 +85,7 @@ class StepTracker:
         self.metrics.begin()
         self.scalar_reads.begin(self.builder)
         self.trains = False  # The segment has computed gradients or run an update.
-        self.is_trial = False  # A line search has tried out the weights, and may reject them.
+        self.is_trial = False  # The step evaluates a trial point of a line search.
         self.has_graph = False  # It has computed a tensor that requires a gradient.
         self.needs_snapshot = False  # The core should check and snapshot the state after it.
         self.may_have_cleared = False  # The program has touched the gradients since the last backward pass.
@@ -537,7 +537,7 @@ class StepTracker:
         self.needs_snapshot = True
 
     def _other_metrics(self) -> dict[MetricKey, float]:
-        """Returns the metrics that the program has read, the mark of a trial step, and those of a survey."""
+        """Returns the metrics that the program has read, plus `trial` in a line search and the survey's in a survey."""
         readings = self.scalar_reads.readings
         if self.is_trial:
             readings = readings | {MetricKey("line_search", "trial"): 1.0}

@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from threading import get_ident
@@ -412,49 +412,28 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
         elif any(map(callable, [*args[1:], *kwargs.values()])):
             self.run(self._calls.on_update_by_closure, optimizer)
             if _begins_with_closure(optimizer):
-                return (optimizer, self._followed_by_update(kwargs.get("closure") or args[1], frame, optimizer)), {}
-            if _has_line_search(optimizer):
-                return (optimizer, self._marking_trials(kwargs.get("closure") or args[1])), {}
+                after = functools.partial(self._begin_update_after_closure, frame, optimizer)
+            elif _has_line_search(optimizer):
+                after = functools.partial(self._mark_line_search_trial, itertools.count())
+            else:
+                return None
+            return (optimizer, _wrap_closure(kwargs.get("closure") or args[1], after)), {}
         else:
             self._enter(call := _OutermostCall(frame))
             call.running = self._guard.run(self._calls.begin, CallKind.UPDATE, type(optimizer).step, args, kwargs)
         return None
 
-    def _followed_by_update(self, closure: Callable[[], Any], frame: FrameType, optimizer: Optimizer) -> Any:
-        """Wraps the closure of `optimizer.step(closure)`, so that the update after it is recorded as one entry.
+    @private_api.never_compiled
+    def _begin_update_after_closure(self, frame: FrameType, optimizer: Optimizer) -> None:
+        """Records the rest of `optimizer.step(closure)` as one entry. Lightning passes such a closure."""
+        if self._calls.has_gradients:
+            self._begin_update(frame, optimizer, (optimizer,), {})
 
-        Lightning passes such a closure.
-        """
-
-        @private_api.never_compiled
-        def wrapper() -> Any:
-            try:
-                loss = closure()
-            except BaseException as error:
-                hide_frame(error)
-                raise
-            if self._calls.has_gradients:
-                self._begin_update(frame, optimizer, (optimizer,), {})
-            return loss
-
-        return wrapper
-
-    def _marking_trials(self, closure: Callable[[], Any]) -> Any:
-        """Wraps the closure of a line search, so that each call after the first is recorded as a trial step."""
-        calls = itertools.count()
-
-        @private_api.never_compiled
-        def wrapper() -> Any:
-            try:
-                loss = closure()
-            except BaseException as error:
-                hide_frame(error)
-                raise
-            if next(calls):
-                self.run(self._calls.after_trial)
-            return loss
-
-        return wrapper
+    @private_api.never_compiled
+    def _mark_line_search_trial(self, call_numbers: Iterator[int]) -> None:
+        """Records each call of a line search's closure as a trial, except the first, which is at the starting point."""
+        if next(call_numbers):
+            self.run(self._calls.after_trial)
 
     @private_api.never_compiled
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -476,13 +455,29 @@ class TorchHooks(TorchFunctionMode):  # type: ignore[misc]
             self._leave(call)
 
 
+def _wrap_closure(closure: Callable[[], Any], after: Callable[[], None]) -> Callable[[], Any]:
+    """Wraps the closure of `optimizer.step(closure)`, so that `after` runs each time that it has returned."""
+
+    @private_api.never_compiled
+    def wrapper() -> Any:
+        try:
+            loss = closure()
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        after()
+        return loss
+
+    return wrapper
+
+
 def _begins_with_closure(optimizer: Optimizer) -> bool:
     """Returns whether an optimizer is known to call its closure once, before it does anything else."""
     return is_builtin_optimizer(optimizer) and type(optimizer) is not LBFGS
 
 
 def _has_line_search(optimizer: Optimizer) -> bool:
-    """Returns whether an optimizer calls its closure to try out weights, which it may then reject."""
+    """Returns whether an optimizer is L-BFGS with a line search, which calls its closure at trial points."""
     # A subclass with a `step` of its own may take other arguments.
     is_lbfgs = inspect.unwrap(type(optimizer).step) is inspect.unwrap(LBFGS.step)
     return is_lbfgs and optimizer.param_groups[0].get("line_search_fn") is not None
